@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+LIBRARY := tf_normops/libtf_normops.so
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: demo test bench lint format build clean
+
+demo: build
+	$(BIN)/python examples/siamese_digits.py
+
+test: build
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
+
+bench: build
+	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
+
+SOURCES = $(shell find cc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+
+format: .venv/.ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(SOURCES)
+
+# Always run: Bazel knows what is out of date.
+build: .venv/.ready
+	PYTHON=$(BIN)/python ./configure.sh
+	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //:libtf_normops.so
+	install -m 755 bazel-bin/libtf_normops.so $(LIBRARY)
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+clean:
+	rm -rf .venv .bazelrc.configured $(LIBRARY) bazel-* build dist

@@ -1,0 +1,38 @@
+"""Repositories made from what is on the machine, so that Bazel downloads nothing."""
+
+def _forwarding(names):
+    return "".join(["def {0}(**kwargs):\n    native.{0}(**kwargs)\n".format(n) for n in names])
+
+def _ignoring(names):
+    return "".join(["def {}(**kwargs):\n    pass\n".format(n) for n in names])
+
+def _builtin_rules_stub(ctx):
+    for package in ["", "cc/", "python/"]:
+        ctx.file(package + "BUILD")
+    ctx.file("bzl_library.bzl", _ignoring(["bzl_library"]))
+    ctx.file("python/defs.bzl", _ignoring(["py_binary", "py_library", "py_test"]))
+    ctx.file(
+        "cc/defs.bzl",
+        _forwarding(["cc_binary", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"]),
+    )
+
+builtin_rules_stub = repository_rule(
+    implementation = _builtin_rules_stub,
+    doc = "The few symbols that @bazel_tools loads from rules_cc, rules_python and bazel_skylib.",
+)
+
+def _tensorflow_repository(ctx):
+    root = ctx.getenv("NORMOPS_TF_ROOT")
+    if not root:
+        fail("TensorFlow has not been located: run ./configure.sh first")
+    for entry in ["include", "libtensorflow_cc.so.2", "libtensorflow_framework.so.2"]:
+        ctx.symlink(root + "/" + entry, entry)
+    ctx.template("BUILD", Label("//bazel:tensorflow.BUILD"), {
+        "%{defines}": repr(ctx.getenv("NORMOPS_TF_DEFINES").split(",")),
+        "%{version}": ctx.getenv("NORMOPS_TF_VERSION"),
+    })
+
+tensorflow_repository = repository_rule(
+    implementation = _tensorflow_repository,
+    doc = "The headers and libraries of the TensorFlow wheel that ./configure.sh found.",
+)

@@ -1,0 +1,26 @@
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "framework_library",
+    srcs = ["libtensorflow_framework.so.2"],
+    defines = %{defines},
+)
+
+cc_library(
+    name = "framework",
+    hdrs = glob(
+        ["include/**"],
+        exclude = ["include/external/**"],
+    ) + glob(["include/external/com_google_protobuf/**"]),
+    defines = ["NORMOPS_TF_VERSION='\"%{version}\"'"],
+    includes = ["include"],
+    deps = [":framework_library"],
+)
+
+# The wheel ships Highway's headers, and libtensorflow_framework exports its run-time symbols.
+cc_library(
+    name = "highway",
+    hdrs = glob(["include/external/highway/hwy/**"]),
+    includes = ["include/external/highway"],
+    deps = [":framework_library"],
+)

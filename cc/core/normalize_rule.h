@@ -1,0 +1,84 @@
+// From a vector's plain sums to the factors that its elements are written with.
+#ifndef NORMOPS_CORE_NORMALIZE_RULE_H_
+#define NORMOPS_CORE_NORMALIZE_RULE_H_
+
+#include <cmath>
+#include <limits>
+
+#include "cc/core/args.h"
+
+namespace normops {
+
+// Also decides whether plain sums in F can be trusted. A vector for which they cannot is an
+// *outlier*: its `inverse` is negative, and RescaledVector computes it instead.
+//
+// The formulas have no branches, so that a loop over them vectorises.
+template <class F>
+class NormalizeRule {
+ public:
+  // y = x * inverse
+  struct Forward {
+    F inverse, norm;
+  };
+  // dx = (g - x * projection) * inverse, where g = dy * scale
+  struct Backward {
+    F inverse, projection;
+  };
+
+  explicit NormalizeRule(const Normalization& args) {
+    const auto [epsilon, mode] = args.epsilon;
+    floor_ = mode == EpsilonMode::kMaxSquared ? epsilon
+             : mode == EpsilonMode::kMaxNorm  ? epsilon * epsilon
+                                              : 0;
+    offset_ = mode == EpsilonMode::kAddSquared ? epsilon : 0;
+    // Each term may lose the smallest normal number to underflow. From here up, all those losses
+    // together are an eighth of a rounding error.
+    const double terms = args.extents.axis + 1.0;
+    min_square_ = terms * 8 * std::numeric_limits<F>::min() / std::numeric_limits<F>::epsilon();
+    // sum|g| overstates the length of g by up to sqrt(terms).
+    min_gradient_ = min_square_ * std::sqrt(terms);
+    overflow_ = OverflowThreshold(args.dtype);
+  }
+
+  NORMOPS_SHARED Forward ForForward(F sum_xx) const {
+    const F square = Square(sum_xx);
+    const F norm = std::sqrt(square);
+    const F inverse = 1 / norm;
+    return {InRange(square) ? inverse : kOutlier, norm};
+  }
+
+  NORMOPS_SHARED Backward ForBackward(F sum_xx, F sum_gx, F sum_abs_g, F dnorm) const {
+    const F square = Square(sum_xx);
+    const F norm = std::sqrt(square);
+    const F inverse = 1 / norm;
+    const F unclamped_projection = sum_gx * inverse * inverse - dnorm;
+    const F projection = sum_xx < floor_ ? 0 : unclamped_projection;
+
+    // No product on the way to dx may overflow, or lose a part that matters to underflow.
+    const F size = sum_abs_g + std::fabs(dnorm) * norm;
+    const F least_product = size * (norm < inverse ? norm : inverse);
+    const bool no_gradient = (sum_abs_g == 0) & (dnorm == 0);
+    const bool trusted = InRange(square) & (size <= kMax / 4) & (std::fabs(projection) <= kMax) &
+                         (no_gradient | (least_product >= min_gradient_));
+
+    // A zero vector has gradient 0 where 1 / d does not fit, and in each element that overflows.
+    const bool zero = sum_xx == 0;
+    const F kept_inverse = zero & (inverse >= overflow_) ? 0 : inverse;
+    const bool may_overflow = zero & (sum_abs_g * kept_inverse >= overflow_ / 2);
+    return {trusted & !may_overflow ? kept_inverse : kOutlier, projection};
+  }
+
+ private:
+  static constexpr F kOutlier = -1;
+  static constexpr F kMax = std::numeric_limits<F>::max();
+
+  // d^2. Written so that a NaN gets through.
+  NORMOPS_SHARED F Square(F sum_xx) const { return (sum_xx < floor_ ? floor_ : sum_xx) + offset_; }
+  NORMOPS_SHARED bool InRange(F square) const { return (square >= min_square_) & (square <= kMax); }
+
+  F floor_, offset_, min_square_, min_gradient_, overflow_;
+};
+
+}  // namespace normops
+
+#endif  // NORMOPS_CORE_NORMALIZE_RULE_H_

@@ -1,0 +1,67 @@
+// The storage types, and the type each is computed in.
+#ifndef NORMOPS_CORE_TYPES_H_
+#define NORMOPS_CORE_TYPES_H_
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+// Marks a formula that both back ends call.
+#ifdef __CUDACC__
+#define NORMOPS_SHARED __host__ __device__ __forceinline__
+#else
+#define NORMOPS_SHARED inline __attribute__((always_inline))
+#endif
+
+namespace normops {
+
+enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+template <class T>
+using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+constexpr DType ComputeType(DType dtype) {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+constexpr int64_t SizeOf(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// Magnitudes from here on do not fit `dtype`.
+constexpr double OverflowThreshold(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return 0x1.ffep15;
+    case DType::kBFloat16:
+      return 0x1.ffp127;
+    case DType::kFloat32:
+      return std::numeric_limits<float>::max();
+    case DType::kFloat64:
+      break;
+  }
+  return std::numeric_limits<double>::max();
+}
+
+// Calls `visit` with a value of the storage type. Each back end brings its own 16-bit types.
+template <class Float16, class BFloat16, class Visitor>
+auto VisitStorageType(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return visit(Float16{});
+    case DType::kBFloat16:
+      return visit(BFloat16{});
+    case DType::kFloat32:
+      return visit(float{});
+    case DType::kFloat64:
+      break;
+  }
+  return visit(double{});
+}
+
+NORMOPS_SHARED constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+NORMOPS_SHARED constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+}  // namespace normops
+
+#endif  // NORMOPS_CORE_TYPES_H_

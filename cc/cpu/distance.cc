@@ -1,0 +1,195 @@
+// out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
+#include <cstring>
+
+#include "cc/cpu/backend.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cc/cpu/distance.cc"
+#include "hwy/foreach_target.h"
+
+#include "cc/cpu/traverse-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace normops::cpu::HWY_NAMESPACE {
+namespace {
+
+// A broadcast row is the channel operand.
+template <class T, bool kBroadcast>
+class RowDistanceOp : public OpDefaults<T> {
+ public:
+  using V = Vec<Compute<T>>;
+  static constexpr bool kStrided = false;
+  static constexpr bool kReadsChannels = kBroadcast;
+
+  const T* ChannelOperand(const Tile& tile) const { return rows_.other + tile.first_channel; }
+
+  HWY_INLINE void Prefetch(int64_t offset) const {
+    HWY_NAMESPACE::Prefetch(rows_.full, offset);
+    if (!kBroadcast) HWY_NAMESPACE::Prefetch(rows_.other, offset);
+  }
+
+ protected:
+  explicit RowDistanceOp(const RowDistance& args)
+      : rows_(args), wide_out_(args.out_dtype != args.dtype) {}
+
+  // full - other
+  template <class At>
+  HWY_INLINE V Difference(At at, V broadcast) const {
+    return hn::Sub(at.Load(rows_.full), kBroadcast ? broadcast : at.Load(rows_.other));
+  }
+
+  HWY_INLINE V Signed(V v) const {
+    return kBroadcast ? hn::Mul(v, hn::Set(Tag<Compute<T>>(), rows_.sign())) : v;
+  }
+
+  OrientedRows<T> rows_;
+  bool wide_out_;
+};
+
+template <class T, bool kBroadcast>
+class DistanceOp : public RowDistanceOp<T, kBroadcast> {
+ public:
+  using F = Compute<T>;
+  using V = Vec<F>;
+  static constexpr int kSums = 1;
+  static constexpr int kFactors = 0;
+
+  explicit DistanceOp(const DistanceArgs& args)
+      : RowDistanceOp<T, kBroadcast>(args),
+        out_(args.out),
+        difference_(static_cast<T*>(args.difference)) {}
+
+  bool writes() const { return difference_ != nullptr; }
+
+  template <class At>
+  HWY_INLINE Vecs<F, 1> Accumulate(At at, V broadcast, Vecs<F, 1> sums) const {
+    const V difference = this->Difference(at, broadcast);
+    return {hn::MulAdd(difference, difference, sums[0])};
+  }
+
+  OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F>) const {
+    if (this->wide_out_) {
+      Convert(sums[0], tile.slabs, static_cast<F*>(out_) + tile.first_vector);
+    } else {
+      Convert(sums[0], tile.slabs, static_cast<T*>(out_) + tile.first_vector);
+    }
+    return {};
+  }
+
+  template <class At>
+  HWY_INLINE V Evaluate(At at, V broadcast, Vecs<F, 0>) const {
+    return this->Signed(this->Difference(at, broadcast));
+  }
+
+  template <class At>
+  HWY_INLINE void Store(At at, V difference) const {
+    at.Store(difference, difference_);
+  }
+
+ private:
+  void* out_;
+  T* difference_;
+};
+
+template <class T, bool kBroadcast>
+class DistanceGradOp : public RowDistanceOp<T, kBroadcast> {
+ public:
+  using F = Compute<T>;
+  using V = Vec<F>;
+  static constexpr int kSums = 0;
+  static constexpr int kFactors = 1;
+  static constexpr bool kSumsChannels = kBroadcast;
+
+  explicit DistanceGradOp(const DistanceGradArgs& args)
+      : RowDistanceOp<T, kBroadcast>(args),
+        dtype_(args.dtype),
+        dout_(args.dout),
+        ddifference_(static_cast<const T*>(args.ddifference)),
+        dfull_(static_cast<T*>(this->rows_.swapped ? args.dy : args.dx)),
+        dother_(static_cast<T*>(this->rows_.swapped ? args.dx : args.dy)) {}
+
+  ChannelOutput channel_output() const { return {kBroadcast ? dother_ : nullptr, dtype_}; }
+
+  OutlierWriter Prepare(const Tile& tile, Planes<F>, Planes<F> factors) const {
+    if (this->wide_out_) {
+      Convert(static_cast<const F*>(dout_) + tile.first_vector, tile.slabs, factors[0]);
+    } else {
+      Convert(static_cast<const T*>(dout_) + tile.first_vector, tile.slabs, factors[0]);
+    }
+    return {};
+  }
+
+  // The gradient of `full`.
+  template <class At>
+  HWY_INLINE V Evaluate(At at, V broadcast, Vecs<F, 1> dout) const {
+    const V half = hn::Mul(this->Difference(at, broadcast), dout[0]);
+    const V gradient = hn::Add(half, half);
+    return ddifference_ ? hn::Add(gradient, this->Signed(at.Load(ddifference_))) : gradient;
+  }
+
+  template <class At>
+  HWY_INLINE void Store(At at, V gradient) const {
+    if (dfull_ != nullptr) at.Store(gradient, dfull_);
+    if (!kBroadcast && dother_ != nullptr) at.Store(hn::Neg(gradient), dother_);
+  }
+
+  HWY_INLINE V ChannelTerm(V gradient) const { return hn::Neg(gradient); }
+
+ private:
+  DType dtype_;
+  const void* dout_;
+  const T* ddifference_;
+  T* dfull_;
+  T* dother_;
+};
+
+template <template <class, bool> class Op, class Args>
+void TraverseRows(const Args& args, const ThreadPool& pool) {
+  VisitType(args.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    const Extents extents{args.rows, args.length, 1};
+    if (args.broadcast == RowDistance::Broadcast::kNeither) {
+      Traverse<T>(Op<T, false>(args), extents, pool);
+    } else {
+      Traverse<T>(Op<T, true>(args), extents, pool);
+    }
+  });
+}
+
+void Distance(const DistanceArgs& args, const ThreadPool& pool) {
+  TraverseRows<DistanceOp>(args, pool);
+}
+
+void DistanceGrad(const DistanceGradArgs& args, const ThreadPool& pool) {
+  TraverseRows<DistanceGradOp>(args, pool);
+}
+
+}  // namespace
+}  // namespace normops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace normops::cpu {
+
+HWY_EXPORT(Distance);
+void Run(const DistanceArgs& args, const ThreadPool& pool) {
+  if (args.rows == 0) return;
+  if (args.length == 0) {
+    std::memset(args.out, 0, args.rows * SizeOf(args.out_dtype));
+  } else {
+    HWY_DYNAMIC_DISPATCH(Distance)(args, pool);
+  }
+}
+
+HWY_EXPORT(DistanceGrad);
+void Run(const DistanceGradArgs& args, const ThreadPool& pool) {
+  if (args.length == 0) return;
+  if (args.rows > 0) {
+    HWY_DYNAMIC_DISPATCH(DistanceGrad)(args, pool);
+  } else if (void* sum = args.broadcast_gradient()) {
+    std::memset(sum, 0, args.length * SizeOf(args.dtype));
+  }
+}
+
+}  // namespace normops::cpu
+#endif

@@ -1,0 +1,51 @@
+// The schedule of every "reduce a few sums along an axis, then write" op. It holds no SIMD code, so
+// it is compiled once and not for each op, storage type and target.
+#ifndef NORMOPS_CPU_DRIVER_H_
+#define NORMOPS_CPU_DRIVER_H_
+
+#include <functional>
+#include <memory>
+
+#include "cc/cpu/plan.h"
+#include "cc/cpu/planes.h"
+#include "cc/cpu/thread_pool.h"
+
+namespace normops::cpu {
+
+// Writes one segment of the vectors that the SIMD loop cannot, adding to the segment's channel
+// sums unless those are null. Empty for nearly every tile.
+using OutlierWriter = std::function<void(const Tile&, double* channel_sums)>;
+
+// One thread's instance of an op, with its scratch memory.
+template <class F>
+class TileWorker {
+ public:
+  virtual ~TileWorker() = default;
+
+  virtual void Reduce(const Tile& segment, Planes<F> sums) = 0;
+  virtual OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) = 0;
+  // Returns how many times it added to each of `channel_sums`, which may be null.
+  virtual int64_t Write(const Tile& segment, Planes<F> factors, F* channel_sums) = 0;
+};
+
+// Where the sums over vectors go.
+struct ChannelOutput {
+  void* data = nullptr;  // null if they are not wanted
+  DType dtype = DType::kFloat32;
+  bool pooled = false;  // one sum in all, in place of one a channel
+};
+
+template <class F>
+struct Job {
+  int sums, factors;  // planes of each
+  bool writes;
+  ChannelOutput channel_output;
+  std::function<std::unique_ptr<TileWorker<F>>()> make_worker;
+};
+
+template <class F>
+void Drive(const Job<F>& job, const Plan& plan, const ThreadPool& pool);
+
+}  // namespace normops::cpu
+
+#endif  // NORMOPS_CPU_DRIVER_H_

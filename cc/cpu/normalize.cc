@@ -1,0 +1,94 @@
+// y = scale * x / d
+#include "cc/cpu/backend.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cc/cpu/normalize.cc"
+#include "hwy/foreach_target.h"
+
+#include "cc/cpu/normalization-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace normops::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T, bool kScaled>
+class NormalizeOp : public NormalizationOp<T, kScaled> {
+  using Base = NormalizationOp<T, kScaled>;
+  using Base::x_;
+
+ public:
+  using F = Compute<T>;
+  using V = Vec<F>;
+  static constexpr int kSums = 1;
+  static constexpr int kFactors = 1;
+
+  NormalizeOp(const NormalizeArgs& args, const F* scale)
+      : Base(args, scale), args_(args), y_(static_cast<T*>(args.y)) {}
+
+  template <class At>
+  HWY_INLINE Vecs<F, 1> Accumulate(At at, V, Vecs<F, 1> sums) const {
+    const V x = at.Load(x_);
+    return {hn::MulAdd(x, x, sums[0])};
+  }
+
+  HWY_NOINLINE OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) const {
+    const NormalizeRule<F> rule = this->rule_;
+    F* const sum_then_norm = sums[0];
+    F* const inverse = factors[0];
+    const int64_t count = tile.vectors();
+    hwy::MakeSigned<F> outlier_count = 0;
+#pragma omp simd reduction(+ : outlier_count)
+    for (int64_t v = 0; v < count; ++v) {
+      const auto result = rule.ForForward(sum_then_norm[v]);
+      inverse[v] = result.inverse;
+      sum_then_norm[v] = result.norm;
+      outlier_count += result.inverse < 0;
+    }
+    if (args_.norm)
+      std::copy_n(sum_then_norm, count, static_cast<F*>(args_.norm) + tile.first_vector);
+    return outlier_count > 0 ? MeasureOutliers(args_, tile, inverse) : nullptr;
+  }
+
+  template <class At>
+  HWY_INLINE V Evaluate(At at, V scale, Vecs<F, 1> factors) const {
+    const V x = at.Load(x_), inverse = factors[0];
+    return hn::IfNegativeThenElse(inverse, x, Base::Scaled(hn::Mul(x, inverse), scale));
+  }
+
+  template <class At>
+  HWY_INLINE void Store(At at, V y) const {
+    at.Store(y, y_);
+  }
+
+  HWY_INLINE void Prefetch(int64_t offset) const { HWY_NAMESPACE::Prefetch(x_, offset); }
+  HWY_INLINE void PrefetchOutput(int64_t offset) const { HWY_NAMESPACE::Prefetch(y_, offset); }
+
+ private:
+  const NormalizeArgs& args_;
+  T* y_;
+};
+
+void Normalize(const NormalizeArgs& args, const ThreadPool& pool) {
+  VisitType(args.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    if (args.extents.size() > 0) {
+      TraverseNormalization<NormalizeOp, T>(args, pool);
+    } else if (args.norm != nullptr) {
+      std::fill_n(static_cast<Compute<T>*>(args.norm), args.extents.vectors(),
+                  args.epsilon.LeastNorm());
+    }
+  });
+}
+
+}  // namespace
+}  // namespace normops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace normops::cpu {
+HWY_EXPORT(Normalize);
+void Run(const NormalizeArgs& args, const ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(Normalize)(args, pool);
+}
+}  // namespace normops::cpu
+#endif

@@ -1,0 +1,133 @@
+// Tiles whose runs are too short to fill SIMD vectors: short rows, or few columns.
+#if defined(NORMOPS_CPU_PACKED_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_PACKED_INL_H_
+#undef NORMOPS_CPU_PACKED_INL_H_
+#else
+#define NORMOPS_CPU_PACKED_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "cc/cpu/fold-inl.h"
+#include "cc/cpu/planes.h"
+#include "cc/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace normops::cpu::HWY_NAMESPACE {
+namespace {
+
+// Such a tile is contiguous, so the op runs over it as one flat array with every lane in use. Its
+// terms go to scratch and are folded into sums there; its factors are spread out there beforehand.
+// A slab too long for the scratch is taken in chunks of channels.
+template <class Op>
+class Packed {
+  using F = typename Op::F;
+  static constexpr Tag<F> d{};
+  static constexpr int64_t kStride = kPackedElements + kFoldPadding;
+  static constexpr int kPlanes = std::max(Op::kSums, Op::kFactors + 1);
+
+ public:
+  explicit Packed(const Plan& plan)
+      : inner_(plan.extents.inner),
+        chunk_(plan.extents.slab() <= kPackedElements
+                   ? plan.extents.axis
+                   : kPackedElements / inner_ / kMaxLanes * kMaxLanes),
+        fill_runs_(inner_ == 1 ? plan.extents.axis : inner_) {}
+
+  HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
+    const Planes<F> terms{planes_, kStride};
+    double totals[Op::kSums][kMinRun];
+    for (int64_t first = 0; first < tile.channels; first += chunk_) {
+      const int64_t channels = std::min(chunk_, tile.channels - first);
+      const F* operand = SpreadOperand(op, tile, first, channels);
+      ForEachVec<F>(tile.offset + first * inner_, tile.slabs * channels * inner_,
+                    [&](auto at, int64_t i) HWY_ATTR {
+                      const auto term =
+                          op.Accumulate(at, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
+                      for (int k = 0; k < Op::kSums; ++k) Store(term[k], terms[k] + i);
+                    });
+      for (int k = 0; k < Op::kSums; ++k) {
+        if (inner_ == 1) {
+          SumRuns(terms[k], tile.slabs, channels, sums[k]);
+        } else {
+          SumAcrossRuns(terms[k], tile.slabs, channels, inner_, spare_, sums[k]);
+        }
+        if (tile.channels <= chunk_) continue;
+        for (int64_t i = 0; i < inner_; ++i) {
+          sums[k][i] = totals[k][i] = (first == 0 ? 0 : totals[k][i]) + sums[k][i];
+        }
+      }
+    }
+  }
+
+  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) {
+    const Planes<F> spread{planes_, kStride};
+    for (int k = 0; k < Op::kFactors; ++k) {
+      if (inner_ == 1) {
+        fill_runs_(factors[k], tile.slabs, spread[k]);
+      } else {
+        RepeatRuns(factors[k], tile.slabs, std::min(chunk_, tile.channels), inner_, spread[k]);
+      }
+    }
+    F* const terms = spread[Op::kFactors];
+    const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
+    const int64_t next_tile = tile.slabs * tile.channels * inner_;
+
+    for (int64_t first = 0; first < tile.channels; first += chunk_) {
+      const int64_t channels = std::min(chunk_, tile.channels - first);
+      const F* operand = SpreadOperand(op, tile, first, channels);
+      ForEachVec<F>(tile.offset + first * inner_, tile.slabs * channels * inner_,
+                    [&](auto at, int64_t i) HWY_ATTR {
+                      op.Prefetch(at.offset + next_tile);
+                      const auto result =
+                          op.Evaluate(at, Operand(operand, i), LoadPlanes<Op::kFactors>(spread, i));
+                      op.Store(at, result);
+                      if (sums_channels) Store(op.ChannelTerm(result), terms + i);
+                    });
+      if (sums_channels) AddChannelTerms(terms, tile.slabs, channels, channel_sums + first);
+    }
+    return 1;
+  }
+
+ private:
+  // The op's channel operand, with a value for each element of the chunk.
+  const F* SpreadOperand(const Op& op, const Tile& tile, int64_t first, int64_t channels) {
+    if constexpr (Op::kReadsChannels) {
+      const auto* source = op.ChannelOperand(tile) + first;
+      if (source != operand_source_ || tile.slabs * channels > operand_channels_) {
+        F* const one_slab = tile.slabs == 1 ? operand_ : slab_;
+        Convert(source, channels, inner_ == 1 ? one_slab : spare_);
+        if (inner_ > 1) fill_runs_(spare_, channels, one_slab);
+        if (tile.slabs > 1) RepeatRuns(one_slab, 1, tile.slabs, channels * inner_, operand_);
+        operand_source_ = source;
+        operand_channels_ = tile.slabs * channels;
+      }
+    }
+    return operand_;
+  }
+
+  HWY_INLINE static Vec<F> Operand(const F* operand, int64_t i) {
+    return Op::kReadsChannels ? Load(operand + i) : hn::Zero(d);
+  }
+
+  void AddChannelTerms(F* terms, int64_t slabs, int64_t channels, F* channel_sums) {
+    SumAcrossRuns(terms, 1, slabs, channels * inner_, spare_, slab_);
+    SumRuns(slab_, channels, inner_, spare_);
+    for (int64_t c = 0; c < channels; ++c) channel_sums[c] += spare_[c];
+  }
+
+  const int64_t inner_, chunk_;
+  const RunFiller<F> fill_runs_;
+  const void* operand_source_ = nullptr;
+  int64_t operand_channels_ = 0;
+  HWY_ALIGN F planes_[kPlanes * kStride];
+  HWY_ALIGN F operand_[kStride];
+  HWY_ALIGN F slab_[kStride];
+  HWY_ALIGN F spare_[kStride];
+};
+
+}  // namespace
+}  // namespace normops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // NORMOPS_CPU_PACKED_INL_H_

@@ -1,0 +1,62 @@
+#include "cc/cpu/plan.h"
+
+namespace normops::cpu {
+namespace {
+
+// A tile of rows, its second input and its output stay in the first-level cache together.
+constexpr int64_t kRowTileBytes = 8 << 10;
+// A tile of columns stays in the second-level cache, or else the third.
+constexpr int64_t kColumnTileBytes = 256 << 10;
+// Shorter runs of memory than this defeat the hardware's prefetchers.
+constexpr int64_t kMinColumnRunBytes = 512;
+// Enough work to be worth a task, and to be worth waking a thread.
+constexpr int64_t kTaskElements = 16 << 10;
+constexpr int64_t kThreadElements = 32 << 10;
+constexpr int64_t kMaxGroups = 256;
+// Each group keeps its own sums over vectors: this holds them to a small part of the input.
+constexpr int64_t kMinSummedVectors = 64;
+
+int64_t ColumnLimit(Extents extents, int64_t element_bytes) {
+  const int64_t widest = kMaxTileColumns - kMaxLanes;
+  const int64_t fitting = kColumnTileBytes / (extents.axis * element_bytes);
+  const int64_t narrowest = kMinColumnRunBytes / element_bytes;
+  // Far past any cache a tile is read twice whatever its width, and long runs are the faster.
+  return fitting * 32 < narrowest ? widest : std::clamp(fitting, narrowest, widest);
+}
+
+}  // namespace
+
+Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_threads)
+    : extents(extents) {
+  const int64_t run = extents.inner == 1 ? extents.axis : extents.inner;
+  layout = run < kMinRun ? Layout::kPacked : extents.inner == 1 ? Layout::kRows : Layout::kColumns;
+
+  const int64_t column_limit =
+      layout == Layout::kColumns ? ColumnLimit(extents, element_bytes) : kMinRun;
+  columns_ = Partition(extents.inner, column_limit, kMaxLanes);
+  const int64_t width = columns_.max_size();
+  // A segment leaves partial sums for each column, so it must not be short.
+  segments =
+      Partition(extents.axis, std::max<int64_t>((kMaxSegment - kMaxLanes) / width, 256), kMaxLanes);
+
+  const int64_t capacity =
+      layout == Layout::kPacked ? kPackedElements : kRowTileBytes / element_bytes;
+  tile_slabs_ = columns_.parts() > 1
+                    ? 1
+                    : std::clamp<int64_t>(capacity / extents.slab(), 1, kMaxTileVectors / width);
+  if (tile_slabs_ > kMaxLanes) tile_slabs_ -= tile_slabs_ % kMaxLanes;
+  tiles = CeilDiv(extents.outer, tile_slabs_) * columns_.parts();
+
+  int64_t group_count = std::min(extents.size() / kTaskElements, kMaxGroups);
+  if (sums_channels) group_count = std::min(group_count, extents.vectors() / kMinSummedVectors);
+  groups = Partition(tiles, CeilDiv(tiles, std::max<int64_t>(group_count, 1)), 1);
+
+  threads = std::clamp<int64_t>(extents.size() / kThreadElements, 1, pool_threads);
+  const bool uneven = groups.parts() < 2 * threads && groups.parts() % threads != 0;
+  // A task holds sums for all of its channels, which would rival an input of few long vectors.
+  const bool bulky_sums =
+      sums_channels && extents.vectors() < 4 * kMinSummedVectors && extents.axis > kMaxSegment;
+  split = segments.parts() > 1 && (uneven || bulky_sums);
+}
+
+}  // namespace normops::cpu

@@ -1,0 +1,13 @@
+load("//bazel:rules.bzl", "normops_library")
+
+normops_library(
+    name = "kernels",
+    srcs = glob(["*.cc"]),
+    visibility = ["//:__pkg__"],
+    deps = [
+        "//cc/cpu",
+        "//cc/ops",
+        "@tensorflow//:framework",
+    ],
+    alwayslink = True,
+)

@@ -1,0 +1,11 @@
+// What tf_normops.build_info() reports. These are the library's only exported symbols.
+#include "cc/cpu/backend.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* tf_normops_tensorflow_version() { return NORMOPS_TF_VERSION; }
+const char* tf_normops_simd_target() { return normops::cpu::SimdTarget(); }
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,93 @@
+#include "cc/ops/distance.h"
+
+#include <algorithm>
+
+#include "xla/tsl/platform/errors.h"
+#include "xla/tsl/platform/statusor.h"
+
+namespace normops {
+namespace {
+
+// Both give -1 for unknown.
+int64_t RowCount(const Shape& shape) { return shape.unknown_rank() ? -1 : shape.dim_size(0); }
+int64_t RowLength(const Shape& shape) {
+  return shape.unknown_rank() ? -1 : Product(shape, 1, shape.dims());
+}
+
+}  // namespace
+
+absl::Status RowDistanceSignature::ReadSharedAttrs(const Attrs& attrs) {
+  TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
+  TF_ASSIGN_OR_RETURN(out_dtype_, ReadDType(attrs, "Tout"));
+  if (out_dtype_ != dtype_ && out_dtype_ != ComputeType(dtype_)) {
+    return Invalid(function_, "Tout differs from T, which only float32 beside a 16-bit T may");
+  }
+  TF_ASSIGN_OR_RETURN(has_difference_, ReadPresence(function_, attrs, "num_differences"));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Shapes> RowDistanceSignature::ForwardShapes(const Shape& x, const Shape& y) const {
+  const auto invalid = [&](const char* rule) {
+    return Invalid(function_, "x has shape ", x.DebugString(), " and y has shape ", y.DebugString(),
+                   ", but ", rule);
+  };
+  if ((!x.unknown_rank() && x.dims() < 2) || (!y.unknown_rank() && y.dims() < 2)) {
+    return invalid("both must have rank 2 or more");
+  }
+  const int64_t x_length = RowLength(x), y_length = RowLength(y);
+  if (x_length >= 0 && y_length >= 0 && x_length != y_length) {
+    return invalid("they must have equally many elements beyond the first axis");
+  }
+  const int64_t x_rows = RowCount(x), y_rows = RowCount(y);
+  if (x_rows >= 0 && y_rows >= 0 && x_rows != y_rows && x_rows != 1 && y_rows != 1) {
+    return invalid("their first axes must be equal, or one of them 1");
+  }
+  const int64_t rows = x_rows == 1 ? y_rows : y_rows == 1 ? x_rows : std::max(x_rows, y_rows);
+  Shapes shapes{Shape({rows, 1})};
+  if (has_difference_) {
+    TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape({rows, std::max(x_length, y_length)},
+                                                      &shapes.emplace_back()));
+  }
+  return shapes;
+}
+
+RowDistance RowDistanceSignature::BindInputs(const Shapes& inputs, const Buffers& buffers) const {
+  using Broadcast = RowDistance::Broadcast;
+  const int64_t x_rows = RowCount(inputs[0]), y_rows = RowCount(inputs[1]);
+  return {dtype_,
+          out_dtype_,
+          x_rows == 1 ? y_rows : x_rows,
+          RowLength(inputs[0]),
+          x_rows == y_rows ? Broadcast::kNeither
+          : x_rows == 1    ? Broadcast::kX
+                           : Broadcast::kY,
+          buffers.inputs[0],
+          buffers.inputs[1]};
+}
+
+DistanceArgs SquaredL2Distance::Bind(const Shapes& inputs, const Buffers& buffers) const {
+  return {BindInputs(inputs, buffers), buffers.outputs[0],
+          has_difference_ ? buffers.outputs[1] : nullptr};
+}
+
+absl::Status SquaredL2DistanceGrad::ReadAttrs(const Attrs& attrs) {
+  TF_RETURN_IF_ERROR(ReadSharedAttrs(attrs));
+  return wanted_.Read(function_, attrs, "num_dx", "num_dy");
+}
+
+absl::StatusOr<Shapes> SquaredL2DistanceGrad::OutputShapes(const Shapes& inputs) const {
+  TF_ASSIGN_OR_RETURN(const Shapes forward, ForwardShapes(inputs[0], inputs[1]));
+  TF_RETURN_IF_ERROR(CheckShape(function_, "dout", inputs[2], forward[0]));
+  if (has_difference_) {
+    TF_RETURN_IF_ERROR(CheckShape(function_, "ddifference", inputs[3], forward[1]));
+  }
+  return wanted_.Select(inputs[0], inputs[1]);
+}
+
+DistanceGradArgs SquaredL2DistanceGrad::Bind(const Shapes& inputs, const Buffers& buffers) const {
+  return {BindInputs(inputs, buffers), buffers.inputs[2],
+          has_difference_ ? buffers.inputs[3] : nullptr, wanted_.First(buffers),
+          wanted_.Second(buffers)};
+}
+
+}  // namespace normops

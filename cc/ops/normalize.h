@@ -1,0 +1,87 @@
+// The signatures of the normalisation ops.
+#ifndef NORMOPS_OPS_NORMALIZE_H_
+#define NORMOPS_OPS_NORMALIZE_H_
+
+#include <optional>
+
+#include "cc/ops/signature.h"
+
+namespace normops {
+
+class NormalizationSignature {
+ protected:
+  explicit NormalizationSignature(const char* function) : function_(function) {}
+
+  absl::Status ReadL2Attrs(const Attrs& attrs);
+  absl::Status ReadCrossChannelAttrs(const Attrs& attrs);
+  absl::Status CheckAxes(const Shape& x) const;
+  absl::StatusOr<Shape> NormShape(const Shape& x) const;
+  absl::Status CheckScale(const Shape& x, const Shape& scale) const;
+  Normalization BindInputs(const Shapes& inputs, const Buffers& buffers, bool scaled) const;
+
+  const char* function_;
+  bool has_norm_ = false;
+
+ private:
+  struct AxisRange {
+    int begin, end;
+  };
+
+  absl::Status ReadSharedAttrs(const Attrs& attrs);
+  std::optional<AxisRange> Axes(int rank) const;
+
+  DType dtype_;
+  Epsilon epsilon_;
+  int64_t axis_, num_axes_ = 1;
+};
+
+class L2Normalize : NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>L2Normalize";
+  static constexpr int kReusableInput = 0;
+
+  L2Normalize() : NormalizationSignature("l2_normalize") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadL2Attrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class L2NormalizeGrad : NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>L2NormalizeGrad";
+  static constexpr int kReusableInput = 1;
+
+  L2NormalizeGrad() : NormalizationSignature("gradient of l2_normalize") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadL2Attrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class CrossChannelNorm : NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>CrossChannelNorm";
+  static constexpr int kReusableInput = 0;
+
+  CrossChannelNorm() : NormalizationSignature("cross_channel_norm") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadCrossChannelAttrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class CrossChannelNormGrad : NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>CrossChannelNormGrad";
+  static constexpr int kReusableInput = 2;
+
+  CrossChannelNormGrad() : NormalizationSignature("gradient of cross_channel_norm") {}
+  absl::Status ReadAttrs(const Attrs& attrs);
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+
+ private:
+  WantedGradients wanted_;
+};
+
+}  // namespace normops
+
+#endif  // NORMOPS_OPS_NORMALIZE_H_

@@ -1,0 +1,67 @@
+// A *signature* is all that is known of an op apart from its maths. It is a small trivially
+// copyable class that holds the op's attributes and has these members:
+//
+//   kOp                    the registered name
+//   kReusableInput         the input whose buffer output 0 may take over, or -1
+//   ReadAttrs(attrs)       checks and keeps the attributes
+//   OutputShapes(inputs)   checks the input shapes as far as they are known
+//   Bind(inputs, buffers)  the arguments of a back end, given shapes that have passed that check
+//
+// The shape function and the kernels of every device are generic over it, so each check exists
+// once.
+#ifndef NORMOPS_OPS_SIGNATURE_H_
+#define NORMOPS_OPS_SIGNATURE_H_
+
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "cc/core/args.h"
+#include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/framework/tensor_shape.h"
+
+namespace normops {
+
+using Attrs = tensorflow::AttrSlice;
+using Shape = tensorflow::PartialTensorShape;
+using Shapes = absl::InlinedVector<Shape, 4>;
+
+struct Buffers {
+  absl::InlinedVector<const void*, 4> inputs;
+  absl::InlinedVector<void*, 2> outputs;
+};
+
+// Messages begin with the Python function's name, which is what users know the op by.
+template <class... Pieces>
+absl::Status Invalid(const char* function, const Pieces&... pieces) {
+  return absl::InvalidArgumentError(absl::StrCat(function, ": ", pieces...));
+}
+
+absl::StatusOr<DType> ReadDType(const Attrs& attrs, const char* name);
+
+// Optional inputs and outputs are lists of no or one tensor. Reads the length of one.
+absl::StatusOr<bool> ReadPresence(const char* function, const Attrs& attrs, const char* name);
+
+// The product of dimensions [begin, end), or -1 if one is unknown. An empty tensor's other
+// dimensions may multiply to anything, so it saturates.
+int64_t Product(const Shape& shape, int begin, int end);
+
+absl::Status CheckShape(const char* function, const char* argument, const Shape& actual,
+                        const Shape& expected);
+
+// Which of an op's two gradients are wanted. Its outputs are the wanted ones, in order.
+struct WantedGradients {
+  absl::Status Read(const char* function, const Attrs& attrs, const char* first_name,
+                    const char* second_name);
+  Shapes Select(const Shape& first_shape, const Shape& second_shape) const;
+  void* First(const Buffers& buffers) const { return first ? buffers.outputs.front() : nullptr; }
+  void* Second(const Buffers& buffers) const { return second ? buffers.outputs.back() : nullptr; }
+
+  bool first, second;
+};
+
+}  // namespace normops
+
+#endif  // NORMOPS_OPS_SIGNATURE_H_

@@ -1,0 +1,125 @@
+"""Runs the public functions forward and backward, and holds the results to the reference."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import reference
+import tensorflow as tf
+from reference import compute_dtype, stored
+
+import tf_normops
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def tensor(values, dtype):
+    # Through NumPy: tf.cast would flush subnormals.
+    with np.errstate(over="ignore"):
+        return tf.constant(np.asarray(values, np.float64).astype(tf.as_dtype(dtype).as_numpy_dtype))
+
+
+def normal(shape, dtype, seed=0, spread=1.0):
+    return stored(np.random.default_rng(seed).standard_normal(shape) * spread, dtype)
+
+
+def eagerly(function):
+    return function
+
+
+def with_gradients(function, inputs, output_gradients, mode=eagerly):
+    """The outputs of `function`, then the gradients of its inputs, as arrays."""
+
+    def step(inputs, output_gradients):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = tf.nest.flatten(function(*inputs))
+        return outputs + tape.gradient(outputs, inputs, output_gradients)
+
+    return [result.numpy() for result in mode(step)(inputs, output_gradients)]
+
+
+def run_l2(x, dy, dtype, axis=-1, epsilon=1e-12, mode="max_squared", dnorm=None, run=eagerly):
+    def function(x):
+        return tf_normops.l2_normalize(
+            x, axis, epsilon, epsilon_mode=mode, return_norm=dnorm is not None
+        )
+
+    gradients, names = [tensor(dy, dtype)], ["y", "dx"]
+    if dnorm is not None:
+        gradients, names = [*gradients, tensor(dnorm, compute_dtype(dtype))], ["y", "norm", "dx"]
+    results = with_gradients(function, [tensor(x, dtype)], gradients, run)
+    return dict(zip(names, results, strict=True))
+
+
+def run_cross_channel(x, scale, dy, dtype, axis=-1, epsilon=1e-6, mode="add_squared", run=eagerly):
+    results = with_gradients(
+        lambda x, scale: tf_normops.cross_channel_norm(x, scale, axis, epsilon, epsilon_mode=mode),
+        [tensor(x, dtype), tensor(scale, compute_dtype(dtype))],
+        [tensor(dy, dtype)],
+        run,
+    )
+    return dict(zip(["y", "dx", "dscale"], results, strict=True))
+
+
+def run_distance(x, y, dout, dtype, ddifference=None, run=eagerly):
+    both = ddifference is not None
+    results = with_gradients(
+        lambda x, y: tf_normops.squared_l2_distance(x, y, return_difference=both),
+        [tensor(x, dtype), tensor(y, dtype)],
+        [tensor(gradient, dtype) for gradient in ([dout, ddifference] if both else [dout])],
+        run,
+    )
+    names = ["out", "difference", "dx", "dy"] if both else ["out", "dx", "dy"]
+    return dict(zip(names, results, strict=True))
+
+
+def check_l2(
+    x, dtype, axis=-1, epsilon=1e-12, mode="max_squared", dy=None, norm=False, run=eagerly
+):
+    x = stored(x, dtype)
+    dy = normal(x.shape, dtype, 1) if dy is None else stored(dy, dtype)
+    dnorm = None
+    if norm:
+        axes = None if axis is None else tuple(np.atleast_1d(axis).astype(int))
+        dnorm = normal(np.sum(x * 0, axes, keepdims=True).shape, compute_dtype(dtype), 2)
+    truths = reference.normalize(x, axis, epsilon, mode, dtype, dy=dy, dnorm=dnorm)
+    reference.check_all(run_l2(x, dy, dtype, axis, epsilon, mode, dnorm, run), truths, dtype)
+
+
+def check_cross_channel(
+    x, dtype, axis=-1, epsilon=1e-6, mode="add_squared", dy=None, scale=None, run=eagerly
+):
+    x = stored(x, dtype)
+    dy = normal(x.shape, dtype, 1) if dy is None else stored(dy, dtype)
+    scale = normal(x.shape[axis], "float32", 2) if scale is None else scale
+    scale = stored(scale, compute_dtype(dtype))
+    truths = reference.normalize(x, axis, epsilon, mode, dtype, scale, dy)
+    results = run_cross_channel(x, scale, dy, dtype, axis, epsilon, mode, run)
+    reference.check_all(results, truths, dtype)
+
+
+def check_distance(x, y, dtype, difference=False, run=eagerly):
+    x, y = stored(x, dtype), stored(y, dtype)
+    rows = len(y) if len(x) == 1 else len(x)
+    dout = normal((rows, 1), dtype, 2)
+    ddifference = normal((rows, int(np.prod(x.shape[1:]))), dtype, 3) if difference else None
+    truths = reference.squared_distance(x, y, dout, ddifference)
+    reference.check_all(run_distance(x, y, dout, dtype, ddifference, run), truths, dtype)
+
+
+def run_python(code, *arguments, **environment):
+    """Runs `code` in a new process, and returns what it prints."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": paths} | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

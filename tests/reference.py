@@ -1,0 +1,140 @@
+"""The ops in NumPy, and the contract's tolerances. It imports no TensorFlow.
+
+Everything is computed in long double, whose range holds the square of any float64.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MODES = ("max_squared", "max_norm", "add_squared")
+DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Format(NamedTuple):
+    precision: int  # bits of significand
+    tiny: float  # the smallest normal number
+    largest: float
+
+
+FORMATS = {
+    "float16": Format(11, 2.0**-14, 65504.0),
+    "bfloat16": Format(8, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
+    "float32": Format(24, 2.0**-126, float(np.finfo(np.float32).max)),
+    "float64": Format(53, 2.0**-1022, float(np.finfo(np.float64).max)),
+}
+
+
+def compute_dtype(dtype):
+    return "float64" if dtype == "float64" else "float32"
+
+
+def wide(values):
+    return np.asarray(values).astype(np.float64).astype(np.longdouble)
+
+
+def stored(values, dtype):
+    """`values` rounded to `dtype`, as float64."""
+    values = np.asarray(values, np.float64)
+    with np.errstate(over="ignore"):
+        if dtype != "bfloat16":
+            return values.astype(dtype).astype(np.float64)
+        mantissa, exponent = np.frexp(values)
+        return stored(np.ldexp(np.rint(mantissa * 256) / 256, exponent), "float32")
+
+
+class Truth(NamedTuple):
+    """A result, with the size that the contract measures its error against."""
+
+    value: np.ndarray
+    size: np.ndarray
+    tolerance: float  # in float32
+
+    def check(self, actual, dtype, what=""):
+        actual = wide(actual)
+        assert actual.shape == self.value.shape, f"{what}: {actual.shape} != {self.value.shape}"
+        form = FORMATS[dtype]
+        allowed = self.size * (1e-12 if dtype == "float64" else self.tolerance)
+        if form.precision < 24:  # one unit in the last place
+            exponent = np.frexp(np.maximum(np.abs(self.value), form.tiny))[1]
+            allowed = allowed + np.ldexp(np.longdouble(1), exponent - form.precision)
+        if dtype != "float16":  # subnormal results may be flushed
+            allowed = allowed + form.tiny
+        with np.errstate(invalid="ignore"):
+            close = np.abs(actual - self.value) <= allowed
+            overflows = np.isinf(actual) & (np.sign(actual) * self.value + allowed >= form.largest)
+        wrong = ~(close | overflows)
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise AssertionError(
+                f"{what}: {wrong.sum()} of {wrong.size} wrong; at {at}, {actual[at]} "
+                f"is not {self.value[at]} ± {np.broadcast_to(allowed, wrong.shape)[at]}"
+            )
+
+
+def _relative(value):
+    return Truth(np.asarray(value), np.abs(value), 1e-6)
+
+
+def normalize(x, axis, epsilon, mode, dtype, scale=None, dy=None, dnorm=None):
+    """Truths for y and norm; with `dy`, for dx too; with `scale` as well, for dscale."""
+    x = wide(x)
+    axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).astype(int))
+
+    def total(terms):
+        return np.sum(terms, axis=axes, keepdims=True)
+
+    squares = total(x * x)
+    floor = np.longdouble(epsilon) ** (2 if mode == "max_norm" else 1)
+    clamped = (squares < floor) & (mode != "add_squared")
+    norm = np.sqrt(squares + floor if mode == "add_squared" else np.maximum(squares, floor))
+    divisor = np.where(norm == 0, 1, norm)
+    unit = x / divisor
+    gain = np.longdouble(1) if scale is None else wide(scale)
+    if gain.ndim:
+        gain = np.expand_dims(gain, [i for i in range(x.ndim) if i != axes[0] % x.ndim])
+    truths = {"y": _relative(gain * unit), "norm": _relative(norm)}
+    if dy is None:
+        return truths
+
+    dy = wide(dy)
+    dnorm = np.longdouble(0) if dnorm is None else wide(dnorm)
+    g = dy * gain
+    dx = np.where(clamped, g / divisor, (g - unit * total(g * unit)) / divisor + dnorm * unit)
+    largest = FORMATS[dtype].largest
+    dx = np.where((squares == 0) & ((norm * largest < 1) | (np.abs(dx) > largest)), 0, dx)
+    size = np.where(norm == 0, 0, np.sqrt(total(g * g)) / divisor + np.abs(dnorm))
+    truths["dx"] = Truth(dx, size, 1e-5)
+    if scale is not None:
+        others = tuple(i for i in range(x.ndim) if not gain.ndim or i != axes[0] % x.ndim)
+        terms = dy * unit
+        truths["dscale"] = Truth(np.asarray(terms.sum(others)), np.abs(terms).sum(others), 1e-5)
+    return truths
+
+
+def squared_distance(x, y, dout=None, ddifference=None):
+    """Truths for out and difference; with `dout`, for dx and dy too."""
+    x, y = wide(x), wide(y)
+    length = int(np.prod(x.shape[1:]))
+    difference = x.reshape(len(x), length) - y.reshape(len(y), length)
+    truths = {
+        "out": _relative(np.sum(difference**2, axis=1, keepdims=True)),
+        "difference": _relative(difference),
+    }
+    if dout is None:
+        return truths
+    first, second = 2 * wide(dout) * difference, 0 if ddifference is None else wide(ddifference)
+    for name, operand, sign in (("dx", x, 1), ("dy", y, -1)):
+        value, size = sign * (first + second), np.abs(first) + np.abs(second)
+        if len(operand) != len(difference):
+            value, size = value.sum(0), size.sum(0)
+        truths[name] = Truth(value.reshape(operand.shape), size.reshape(operand.shape), 1e-5)
+    return truths
+
+
+def check_all(results, truths, dtype):
+    """Checks each named result; those kept in the compute type are checked as such."""
+    assert results
+    for name, result in results.items():
+        kept_wide = name in ("norm", "dscale")
+        truths[name].check(result, compute_dtype(dtype) if kept_wide else dtype, name)

@@ -1,0 +1,123 @@
+"""Every regime of the CPU kernels, on every SIMD target that this machine has."""
+
+import ctypes
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import (
+    check_cross_channel,
+    check_distance,
+    check_l2,
+    normal,
+    run_cross_channel,
+    run_distance,
+    run_python,
+)
+from reference import DTYPES, FORMATS
+
+import tf_normops
+
+# Highway's bit for each target that the library is built with, and the flags that it needs.
+TARGETS = {
+    "SSE2": (1 << 14, {"sse2"}),
+    "SSE4": (1 << 11, {"sse4_2", "aes", "pclmulqdq"}),
+    "AVX2": (1 << 9, {"avx2", "fma", "f16c", "bmi2"}),
+    "AVX3": (1 << 8, {"avx512f", "avx512vl", "avx512dq", "avx512bw"}),
+}
+
+# (outer, axis, inner)
+REGIMES = {
+    "rows": [(5, 32, 1), (70, 33, 1), (9, 255, 1), (300, 257, 1), (3, 1031, 1)],
+    "long rows": [(1, 100_003, 1), (3, 40_001, 1), (9, 16_401, 1)],
+    "short rows": [(count, n, 1) for n in (*range(1, 18), 24, 31) for count in (1, 1100 // n + 5)],
+    "many short rows": [(40_001, 3, 1)],
+    "columns": [(2, 5, 32), (70, 3, 49), (2, 67, 361), (1, 9, 1601), (1, 1, 40)],
+    "tall columns": [(1, 3001, 45), (1, 600, 530)],
+    "narrow": [(1, 2, 2), (301, 3, 2), (40, 7, 3), (9, 30, 5), (5, 17, 8), (7, 6, 17), (3, 33, 31)],
+    "tall narrow": [(1, 50_001, 2), (3, 700, 3), (2, 1500, 25)],
+}
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    bit, flags = TARGETS[request.param]
+    if not flags <= set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip(f"this processor has no {request.param}")
+    framework = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
+    choose = framework._ZN3hwy26SetSupportedTargetsForTestEl
+    choose(ctypes.c_int64(bit))
+    try:
+        assert tf_normops.build_info()["simd_target"] == request.param
+        with tf.device("CPU"):
+            yield
+    finally:
+        choose(ctypes.c_int64(0))
+
+
+def with_outliers(x, dtype):
+    """Makes some vectors zero, some too large to square and some too small."""
+    form = FORMATS[dtype]
+    factors = np.resize([1, form.largest / 8, 1, 0, form.tiny * 2**12, 1, 1], x[:, 0].shape)
+    x = x * factors[:, None]
+    return np.where(np.abs(x) < form.tiny, 0, x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("regime", REGIMES)
+def test_normalization(target, regime, dtype):
+    for shape in REGIMES[regime]:
+        x = normal(shape, dtype)
+        check_l2(x, dtype, 1)
+        check_cross_channel(x, dtype, 1)
+        x = with_outliers(x, dtype)
+        check_l2(x, dtype, 1, epsilon=0.0, norm=True)
+        check_cross_channel(x, dtype, 1, epsilon=0.0, scale=1.5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("regime", [name for name in REGIMES if "rows" in name])
+def test_distance(target, regime, dtype):
+    for shape in REGIMES[regime]:
+        x, y = normal(shape, dtype, 0, 0.25), normal(shape, dtype, 1, 0.25)
+        check_distance(x, y, dtype)
+        check_distance(x[:1], y, dtype, difference=True)
+        check_distance(x, y[:1], dtype, difference=True)
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_outputs_may_take_over_input_buffers(regime):
+    def on_temporaries(step):
+        # Inside a graph nothing else refers to a product, so TensorFlow offers its buffer.
+        def run(inputs, gradients, one):
+            forward_only = step([item * one for item in inputs], gradients)[0]
+            return [forward_only, *step(inputs, [item * one for item in gradients])[1:]]
+
+        return lambda inputs, gradients: tf.function(run)(inputs, gradients, tf.constant(1.0))
+
+    for shape in REGIMES[regime][-3:]:
+        x = with_outliers(normal(shape, "float32"), "float32")
+        check_l2(x, "float32", 1, epsilon=0.0, run=on_temporaries)
+        check_cross_channel(x, "float32", 1, epsilon=0.0, run=on_temporaries)
+
+
+def digest():
+    bits = hashlib.sha256()
+    for shape in [(1, 300_001, 1), (3, 70_001, 1), (900, 257, 1), (90_001, 3, 1), (2, 600, 530)]:
+        x, dy = normal(shape, "float32"), normal(shape, "float32", 1)
+        for results in (
+            run_cross_channel(x, normal(shape[1], "float32"), dy, "float32", 1),
+            run_cross_channel(with_outliers(x, "float32"), 2.0, dy, "float32", 1, 0.0),
+            run_distance(x, dy[:1], dy[:, :1, 0], "float32"),
+        ):
+            for result in results.values():
+                bits.update(result.tobytes())
+    return bits.hexdigest()
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "7"])
+def test_same_bits_with_any_number_of_threads(threads):
+    code = "import test_kernels; print(test_kernels.digest())"
+    assert run_python(code, TF_NUM_INTRAOP_THREADS=threads).strip() == digest()

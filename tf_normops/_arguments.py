@@ -1,0 +1,121 @@
+"""Checks of what is known about a call at trace time. The kernels check the rest."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+EPSILON_MODES = ("max_squared", "max_norm", "add_squared")
+
+COMPUTE_DTYPES = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float32,
+    tf.float64: tf.float64,
+}
+
+_LAYERS = {
+    "l2_normalize": "L2Normalization",
+    "cross_channel_norm": "CrossChannelNormalization",
+    "squared_l2_distance": "SquaredL2Distance",
+}
+
+
+def tensor(function: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+    if isinstance(value, tf.Tensor):
+        return value
+    if isinstance(value, keras.KerasTensor):
+        raise TypeError(
+            f"{function}: got a symbolic Keras tensor; to build a model, use the layer "
+            f"tf_normops.layers.{_LAYERS[function]}"
+        )
+    return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
+
+
+def float_tensor(
+    function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
+) -> tf.Tensor:
+    value = tensor(function, value, dtype_hint)
+    if value.dtype not in COMPUTE_DTYPES:
+        raise TypeError(
+            f"{function}: {argument} has dtype {value.dtype.name}, but must be float16, bfloat16, "
+            "float32 or float64"
+        )
+    return value
+
+
+def float_pair(
+    function: str, x: Any, y: Any, names: tuple[str, str] = ("x", "y")
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Two tensors of one dtype. As in TensorFlow's own ops, a tensor sets it for a plain value."""
+    if not isinstance(x, tf.Tensor) and (tf.is_tensor(y) or not hasattr(x, "dtype")):
+        y = float_tensor(function, names[1], y, None if hasattr(y, "dtype") else tf.float32)
+        x = float_tensor(function, names[0], x, y.dtype)
+    else:
+        x = float_tensor(function, names[0], x)
+        y = float_tensor(function, names[1], y, x.dtype)
+    if x.dtype != y.dtype:
+        raise TypeError(
+            f"{function}: {names[0]} has dtype {x.dtype.name} and {names[1]} has dtype "
+            f"{y.dtype.name}, but they must be the same"
+        )
+    return x, y
+
+
+def _plain(value: Any) -> Any:
+    """NumPy values and constant tensors as Python's own."""
+    if tf.is_tensor(value) and (constant := tf.get_static_value(value)) is not None:
+        value = constant
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def epsilon(function: str, value: Any) -> float:
+    if type(value) is not float:
+        value = _plain(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{function}: epsilon is {value!r}, but must be a constant number")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{function}: epsilon is {value!r}, but must be a finite number >= 0")
+    return float(value)
+
+
+def epsilon_mode(function: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in EPSILON_MODES:
+        raise ValueError(
+            f"{function}: epsilon_mode is {value!r}, but must be one of {list(EPSILON_MODES)}"
+        )
+    return value
+
+
+def axis(function: str, value: Any, shape: tf.TensorShape) -> int:
+    """One axis of x, as given."""
+    if type(value) is not int:
+        value = _plain(value)
+        if type(value) is not int:
+            raise TypeError(f"{function}: axis is {value!r}, but must be a constant int")
+    rank = shape.rank
+    if rank is not None and not -rank <= value < rank:
+        allowed = f"an axis must be in [{-rank}, {rank})" if rank else "it has no axis"
+        raise ValueError(f"{function}: axis is {value}, but x has shape {shape}, so {allowed}")
+    return value
+
+
+def axes(function: str, value: Any, shape: tf.TensorShape) -> list[int] | None:
+    """Distinct axes of x in ascending order, not negative if the rank is known; None for all."""
+    value = _plain(value)
+    if value is None:
+        return None
+    listed = [_plain(item) for item in value] if isinstance(value, Iterable) else [value]
+    if isinstance(value, str | bytes) or any(type(item) is not int for item in listed):
+        raise TypeError(
+            f"{function}: axis is {value!r}, but must be an int, a sequence of ints or None"
+        )
+    listed = [axis(function, item, shape) for item in listed]
+    distinct = sorted({item % shape.rank for item in listed} if shape.rank else set(listed))
+    if len(distinct) < len(listed):
+        raise ValueError(f"{function}: axis is {value!r}, but must not name an axis twice")
+    return distinct

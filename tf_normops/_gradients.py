@@ -1,0 +1,36 @@
+"""The gradients of the forward ops: one fused op each."""
+
+import tensorflow as tf
+
+from tf_normops._library import ops
+
+Gradients = list[tf.Tensor | None]
+
+
+def _wanted(op: tf.Operation) -> list[int]:
+    """For each of two inputs, 1 unless a gradient tape has said that it needs no gradient."""
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    return [int(index not in skipped) for index in (0, 1)]
+
+
+def _attrs(op: tf.Operation, *names: str) -> list[object]:
+    return [op.get_attr(name) for name in names]
+
+
+@tf.RegisterGradient("Normops>L2Normalize")
+def _l2_normalize(op: tf.Operation, dy: tf.Tensor, *dnorm: tf.Tensor) -> tf.Tensor:
+    attrs = _attrs(op, "axis", "num_axes", "epsilon", "epsilon_mode")
+    return ops.normops_l2_normalize_grad(op.inputs[0], dy, dnorm, *attrs)
+
+
+@tf.RegisterGradient("Normops>CrossChannelNorm")
+def _cross_channel_norm(op: tf.Operation, dy: tf.Tensor) -> Gradients:
+    attrs = _attrs(op, "axis", "epsilon", "epsilon_mode")
+    gradients = ops.normops_cross_channel_norm_grad(*op.inputs, dy, *attrs, *_wanted(op))
+    return [found[0] if found else None for found in gradients]
+
+
+@tf.RegisterGradient("Normops>SquaredL2Distance")
+def _squared_l2_distance(op: tf.Operation, dout: tf.Tensor, *ddifference: tf.Tensor) -> Gradients:
+    gradients = ops.normops_squared_l2_distance_grad(*op.inputs, dout, ddifference, *_wanted(op))
+    return [found[0] if found else None for found in gradients]

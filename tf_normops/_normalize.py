@@ -1,0 +1,132 @@
+"""l2_normalize and cross_channel_norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_normops import _arguments
+from tf_normops._arguments import COMPUTE_DTYPES
+from tf_normops._library import ops
+
+
+@tf.autograph.experimental.do_not_convert
+def l2_normalize(
+    x: Any,
+    axis: int | Sequence[int] | None = -1,
+    epsilon: float = 1e-12,
+    *,
+    epsilon_mode: str = "max_squared",
+    return_norm: bool = False,
+    name: str | None = None,
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """Divides each vector along `axis` by its Euclidean norm: `y = x / d`.
+
+    Args:
+        x: float16, bfloat16, float32 or float64, of any rank.
+        axis: An int, a sequence of ints, or None for all. Unlike `tf.math.l2_normalize`, the
+            default is the last axis.
+        epsilon: Keeps `d` from 0. Finite and not negative.
+        epsilon_mode: With `S = sum(x²)`, `d` is `sqrt(max(S, epsilon))` for "max_squared",
+            `max(sqrt(S), epsilon)` for "max_norm" and `sqrt(S + epsilon)` for "add_squared".
+        return_norm: Whether to return `d` too.
+        name: A name for the operation.
+
+    Returns:
+        `y`, or `(y, d)`. `d` keeps the reduced axes as 1, and is float32 for 16-bit `x`.
+    """
+    function = "l2_normalize"
+    x = _arguments.float_tensor(function, "x", x)
+    mode = _arguments.epsilon_mode(function, epsilon_mode)
+    attrs = (
+        repr(_arguments.epsilon(function, epsilon)),
+        mode,
+        [COMPUTE_DTYPES[x.dtype]] if return_norm else [],
+    )
+    if type(axis) is int:
+        axes: list[int] | None = [_arguments.axis(function, axis, x.shape)]
+    else:
+        axes = _arguments.axes(function, axis, x.shape)
+
+    if axes is None:
+        y, norms = ops.normops_l2_normalize(x, 0, -1, *attrs, name=name)
+    elif _adjacent(axes):
+        y, norms = ops.normops_l2_normalize(x, axes[0] if axes else 0, len(axes), *attrs, name=name)
+    else:
+        with tf.name_scope(name or function):
+            order = _order_with_axes_last(x, axes)
+            y, norms = ops.normops_l2_normalize(tf.transpose(x, order), -len(axes), -1, *attrs)
+            back = tf.math.invert_permutation(order)
+            y, norms = tf.transpose(y, back), [tf.transpose(norm, back) for norm in norms]
+            y.set_shape(x.shape)
+    return (y, norms[0]) if return_norm else y
+
+
+def _adjacent(axes: list[int]) -> bool:
+    """Whether ascending axes follow one another, whatever the rank."""
+    return len(axes) < 2 or (axes[-1] - axes[0] == len(axes) - 1 and not axes[0] < 0 <= axes[-1])
+
+
+def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
+    if x.shape.rank is not None:
+        return tf.constant([i for i in range(x.shape.rank) if i not in axes] + axes)
+    rank = tf.rank(x)
+    last = tf.stack([axis + rank if axis < 0 else axis for axis in axes])
+    first = tf.raw_ops.ListDiff(x=tf.range(rank), y=last).out
+    valid = tf.debugging.Assert(
+        tf.size(first) + len(axes) == rank,
+        [f"l2_normalize: axis is {axes}, but must name distinct axes of x with shape", tf.shape(x)],
+        summarize=-1,
+    )
+    with tf.control_dependencies([valid]):
+        return tf.concat([first, last], 0)
+
+
+@tf.autograph.experimental.do_not_convert
+def cross_channel_norm(
+    x: Any,
+    scale: Any,
+    axis: int = -1,
+    epsilon: float = 1e-6,
+    *,
+    epsilon_mode: str = "add_squared",
+    name: str | None = None,
+) -> tf.Tensor:
+    """SSD's normalisation of each position across channels: `y = scale * x / d`.
+
+    Args:
+        x: float16, bfloat16, float32 or float64, of rank 1 or more.
+        scale: Of shape `(channels,)`, or `()` for one shared value. It has the dtype of `x`, or
+            float32 beside a 16-bit `x`.
+        axis: The channel axis: -1 for NHWC, 1 for NCHW.
+        epsilon: As in `l2_normalize`.
+        epsilon_mode: As in `l2_normalize`.
+        name: A name for the operation.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
+    function = "cross_channel_norm"
+    x = _arguments.float_tensor(function, "x", x)
+    shape = x.shape
+    axis = _arguments.axis(function, axis, shape)
+    epsilon = _arguments.epsilon(function, epsilon)
+    mode = _arguments.epsilon_mode(function, epsilon_mode)
+
+    compute_dtype = COMPUTE_DTYPES[x.dtype]
+    scale = _arguments.float_tensor(function, "scale", scale, compute_dtype)
+    if scale.dtype != compute_dtype:
+        if scale.dtype != x.dtype:
+            allowed = " or ".join(dict.fromkeys([x.dtype.name, compute_dtype.name]))
+            raise TypeError(
+                f"{function}: scale has dtype {scale.dtype.name}, but beside {x.dtype.name} x it "
+                f"must be {allowed}"
+            )
+        scale = tf.cast(scale, compute_dtype)
+    channels = None if shape.rank is None else shape[axis]
+    if scale.shape.rank != 0 and not scale.shape.is_compatible_with([channels]):
+        raise ValueError(
+            f"{function}: scale has shape {scale.shape}, but must have shape () or ({channels},), "
+            f"to match axis {axis} of x with shape {shape}"
+        )
+    return ops.normops_cross_channel_norm(x, scale, axis, repr(epsilon), mode, name=name)

@@ -1,0 +1,69 @@
+"""The layers that compare two inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_normops import _arguments
+from tf_normops._distance import row_count, squared_distance_as
+from tf_normops.layers._base import Layer, Shape, register
+
+
+class _PairLayer(Layer):
+    """Called on `[x, y]`. Under mixed precision it gives float32, and rounds nothing to 16 bits."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+
+    def _pair(self, items: Any) -> tuple[Any, Any]:
+        is_pair = isinstance(items, list | tuple) and len(items) == 2
+        if not is_pair or any(item is None or isinstance(item, int) for item in items):
+            raise ValueError(
+                f"{type(self).__name__}: got {items}, but must be called on a list of two tensors"
+            )
+        return items[0], items[1]
+
+    def _operands(self, inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        """The inputs in this layer's dtype, or in 16 bits where the kernels widen them to it."""
+        name = type(self).__name__
+        x, y = (_arguments.float_tensor(name, "an input", item) for item in self._pair(inputs))
+        if x.dtype == y.dtype and _arguments.COMPUTE_DTYPES[x.dtype] == self.dtype:
+            return x, y
+        return tf.cast(x, self.dtype), tf.cast(y, self.dtype)
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        self.compute_output_shape(input_shape)
+
+    def compute_output_spec(self, inputs: Sequence[keras.KerasTensor]) -> keras.KerasTensor:
+        shape = self.compute_output_shape([item.shape for item in self._pair(inputs)])
+        return keras.KerasTensor(shape, self.dtype)
+
+
+@register
+class SquaredL2Distance(_PairLayer):
+    """The squared distance between the rows of `[x, y]`. See `tf_normops.squared_l2_distance`.
+
+    A row of the output is masked when either input has that row wholly masked.
+    """
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        return squared_distance_as(tf.as_dtype(self.dtype), *self._operands(inputs), False)[0]
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        return (row_count(type(self).__name__, *self._pair(input_shape)), 1)
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Sequence[Any] | None = None) -> Any:
+        if mask is None or all(item is None for item in mask):
+            return None
+        # An input without a mask still counts: the other one may have a single row.
+        x_rows, y_rows = (
+            _any_in_row(keras.ops.ones_like(tensor[:, :1], "bool") if item is None else item)
+            for tensor, item in zip(inputs, mask, strict=True)
+        )
+        return keras.ops.logical_and(x_rows, y_rows)
+
+
+def _any_in_row(mask: Any) -> Any:
+    return keras.ops.any(mask, axis=list(range(1, len(mask.shape))))

@@ -1,0 +1,120 @@
+"""The normalisation layers."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_normops import _arguments
+from tf_normops._normalize import cross_channel_norm, l2_normalize
+from tf_normops.layers._base import Layer, Shape, register
+
+_UNKNOWN = tf.TensorShape(None)
+
+
+class _Normalization(Layer):
+    def __init__(self, axis: Any, epsilon: float, epsilon_mode: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = axis
+        self.epsilon = _arguments.epsilon(type(self).__name__, epsilon)
+        self.epsilon_mode = _arguments.epsilon_mode(type(self).__name__, epsilon_mode)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        _arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"axis": self.axis, "epsilon": self.epsilon, "epsilon_mode": self.epsilon_mode}
+        return {**super().get_config(), **own}
+
+
+@register
+class L2Normalization(_Normalization):
+    """Scales each vector along `axis` to unit length. See `tf_normops.l2_normalize`."""
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] | None = -1,
+        epsilon: float = 1e-12,
+        epsilon_mode: str = "max_squared",
+        **kwargs: Any,
+    ) -> None:
+        _arguments.axes(type(self).__name__, axis, _UNKNOWN)
+        # A config holds plain ints, in the order given.
+        plain_axis = None if axis is None else np.asarray(axis, int).tolist()
+        super().__init__(plain_axis, epsilon, epsilon_mode, **kwargs)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return l2_normalize(inputs, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
+
+
+@register
+class CrossChannelNormalization(_Normalization):
+    """SSD's normalisation across channels, with a learnt weight named `scale`.
+
+    See `tf_normops.cross_channel_norm` for `axis`, `epsilon` and `epsilon_mode`.
+
+    Args:
+        channel_shared: Whether `scale` is one value, and not one for each channel.
+        scale_initializer: A number, or anything that `keras.initializers.get` takes.
+        scale_regularizer: An optional regularizer of `scale`.
+        scale_constraint: An optional constraint on `scale`.
+    """
+
+    def __init__(
+        self,
+        axis: int = -1,
+        epsilon: float = 1e-6,
+        epsilon_mode: str = "add_squared",
+        channel_shared: bool = False,
+        scale_initializer: Any = 20.0,
+        scale_regularizer: Any = None,
+        scale_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        axis = _arguments.axis(type(self).__name__, axis, _UNKNOWN)
+        super().__init__(axis, epsilon, epsilon_mode, **kwargs)
+        if isinstance(scale_initializer, numbers.Real):
+            scale_initializer = keras.initializers.Constant(float(scale_initializer))
+        self.channel_shared = bool(channel_shared)
+        self.scale_initializer = keras.initializers.get(scale_initializer)
+        self.scale_regularizer = keras.regularizers.get(scale_regularizer)
+        self.scale_constraint = keras.constraints.get(scale_constraint)
+
+    def build(self, input_shape: Shape) -> None:
+        channels = self.compute_output_shape(input_shape)[self.axis]
+        if not self.channel_shared:
+            if channels is None:
+                raise ValueError(
+                    f"{type(self).__name__}: axis {self.axis} of input shape {input_shape} is "
+                    "unknown, but must be known unless channel_shared=True"
+                )
+            self.input_spec = keras.InputSpec(axes={self.axis: channels})
+        self.scale = self.add_weight(
+            name="scale",
+            shape=() if self.channel_shared else (channels,),
+            initializer=self.scale_initializer,
+            regularizer=self.scale_regularizer,
+            constraint=self.scale_constraint,
+            autocast=False,  # The kernels take a float32 scale beside 16-bit inputs.
+        )
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return cross_channel_norm(
+            inputs, self.scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "channel_shared": self.channel_shared,
+            "scale_initializer": keras.initializers.serialize(self.scale_initializer),
+            "scale_regularizer": keras.regularizers.serialize(self.scale_regularizer),
+            "scale_constraint": keras.constraints.serialize(self.scale_constraint),
+        }
