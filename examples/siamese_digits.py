@@ -23,7 +23,8 @@ IMAGE = (8, 8, 1)
 RELOAD = """
 import sys, numpy as np, tensorflow as tf, tf_normops
 pairs = np.load(sys.argv[1] + "/pairs.npy")
-np.save(sys.argv[1] + "/out.npy", tf.saved_model.load(sys.argv[1] + "/model").serve(list(pairs)))
+model = tf.saved_model.load(sys.argv[1] + "/model")
+np.save(sys.argv[1] + "/out.npy", model.serve(list(pairs)))
 """
 
 

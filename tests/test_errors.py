@@ -143,8 +143,8 @@ def test_raw_ops(op, argument, value, message):
 
 
 def test_a_gradient_op_must_have_an_output():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="num_dx and num_dy are both 0"):
-        call_raw("squared_l2_distance_grad", num_dx=0, num_dy=0)
+    with pytest.raises(ValueError, match="num_dx and num_dy are both 0"):
+        tf.function(lambda: call_raw("squared_l2_distance_grad", num_dx=0, num_dy=0))()
 
 
 def test_an_output_too_large_to_allocate():

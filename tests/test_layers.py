@@ -178,7 +178,8 @@ def test_loads_in_a_new_process(tmp_path, policy):
         os.chdir(sys.argv[1])
         data = np.load("data.npz")
         np.testing.assert_array_equal(keras.saving.load_model("model.keras")(data["x"]), data["y"])
-        served = tf.saved_model.load("exported").serve(data["x"])
+        exported = tf.saved_model.load("exported")
+        served = exported.serve(data["x"])
         np.testing.assert_allclose(served, data["y"], rtol=float(sys.argv[2]))
         """,
         tmp_path,

@@ -52,8 +52,10 @@ def float_pair(
     function: str, x: Any, y: Any, names: tuple[str, str] = ("x", "y")
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Two tensors of one dtype. As in TensorFlow's own ops, a tensor sets it for a plain value."""
-    if not isinstance(x, tf.Tensor) and (tf.is_tensor(y) or not hasattr(x, "dtype")):
-        y = float_tensor(function, names[1], y, None if hasattr(y, "dtype") else tf.float32)
+    if not isinstance(x, tf.Tensor) and (
+        tf.is_tensor(y) or (hasattr(y, "dtype") and not hasattr(x, "dtype"))
+    ):
+        y = float_tensor(function, names[1], y)
         x = float_tensor(function, names[0], x, y.dtype)
     else:
         x = float_tensor(function, names[0], x)

@@ -29,7 +29,7 @@ template <class Signature, class Device>
 class Kernel : public tensorflow::OpKernel {
  public:
   explicit Kernel(tensorflow::OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, signature_.ReadAttrs(context->def()));
+    OP_REQUIRES_OK(context, ReadAttrsOf(context->def(), signature_));
   }
 
   void Compute(OpKernelContext* context) override {

@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <string>
-#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "tensorflow/core/framework/types.h"
@@ -28,14 +27,13 @@ absl::Status CheckComputeType(const char* function, const char* argument,
 
 absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "axis", &axis_));
-  std::string epsilon, mode;
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "epsilon", &epsilon));
+  axis_ = attrs["axis"].i();
+  const std::string& epsilon = attrs["epsilon"].s();
   if (!absl::SimpleAtod(epsilon, &epsilon_.value) || !std::isfinite(epsilon_.value) ||
       epsilon_.value < 0) {
     return Invalid(function_, "epsilon is '", epsilon, "', but must be a finite number >= 0");
   }
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "epsilon_mode", &mode));
+  const std::string& mode = attrs["epsilon_mode"].s();
   if (mode == "max_squared") {
     epsilon_.mode = EpsilonMode::kMaxSquared;
   } else if (mode == "max_norm") {
@@ -51,22 +49,19 @@ absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
 
 absl::Status NormalizationSignature::ReadL2Attrs(const Attrs& attrs) {
   TF_RETURN_IF_ERROR(ReadSharedAttrs(attrs));
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "num_axes", &num_axes_));
+  num_axes_ = attrs["num_axes"].i();
   if (num_axes_ < -1) return Invalid(function_, "num_axes is ", num_axes_, ", but must be >= -1");
-  std::vector<tensorflow::DataType> norms;
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "Tnorm", &norms));
-  if (norms.size() > 1) {
-    return Invalid(function_, "Tnorm has ", norms.size(), " types, but must have 0 or 1");
+  const auto& norms = attrs["Tnorm"].list();
+  if (norms.type_size() > 1) {
+    return Invalid(function_, "Tnorm has ", norms.type_size(), " types, but must have 0 or 1");
   }
-  has_norm_ = !norms.empty();
-  return has_norm_ ? CheckComputeType(function_, "the norm", norms[0], dtype_) : absl::OkStatus();
+  has_norm_ = norms.type_size() == 1;
+  return has_norm_ ? CheckComputeType(function_, "the norm", norms.type(0), dtype_) : absl::OkStatus();
 }
 
 absl::Status NormalizationSignature::ReadCrossChannelAttrs(const Attrs& attrs) {
   TF_RETURN_IF_ERROR(ReadSharedAttrs(attrs));
-  tensorflow::DataType scale;
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, "Tscale", &scale));
-  return CheckComputeType(function_, "scale", scale, dtype_);
+  return CheckComputeType(function_, "scale", attrs["Tscale"].type(), dtype_);
 }
 
 std::optional<NormalizationSignature::AxisRange> NormalizationSignature::Axes(int rank) const {
@@ -150,8 +145,18 @@ NormalizeGradArgs L2NormalizeGrad::Bind(const Shapes& inputs, const Buffers& buf
 }
 
 absl::StatusOr<Shapes> CrossChannelNorm::OutputShapes(const Shapes& inputs) const {
-  TF_RETURN_IF_ERROR(CheckScale(inputs[0], inputs[1]));
-  return Shapes{inputs[0]};
+  const Shape &x = inputs[0], &scale = inputs[1];
+  TF_RETURN_IF_ERROR(CheckScale(x, scale));
+  Shapes outputs{x};
+  if (!x.unknown_rank() && scale.dims() == 1) {
+    const int axis = Axes(x.dims())->begin;
+    if (x.dim_size(axis) < 0) {
+      auto dims = x.dim_sizes();
+      dims[axis] = scale.dim_size(0);
+      TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape(dims, &outputs[0]));
+    }
+  }
+  return outputs;
 }
 
 NormalizeArgs CrossChannelNorm::Bind(const Shapes& inputs, const Buffers& buffers) const {

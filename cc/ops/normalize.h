@@ -10,10 +10,15 @@ namespace normops {
 
 class NormalizationSignature {
  protected:
+  struct AxisRange {
+    int begin, end;
+  };
+
   explicit NormalizationSignature(const char* function) : function_(function) {}
 
   absl::Status ReadL2Attrs(const Attrs& attrs);
   absl::Status ReadCrossChannelAttrs(const Attrs& attrs);
+  std::optional<AxisRange> Axes(int rank) const;
   absl::Status CheckAxes(const Shape& x) const;
   absl::StatusOr<Shape> NormShape(const Shape& x) const;
   absl::Status CheckScale(const Shape& x, const Shape& scale) const;
@@ -23,12 +28,7 @@ class NormalizationSignature {
   bool has_norm_ = false;
 
  private:
-  struct AxisRange {
-    int begin, end;
-  };
-
   absl::Status ReadSharedAttrs(const Attrs& attrs);
-  std::optional<AxisRange> Axes(int rank) const;
 
   DType dtype_;
   Epsilon epsilon_;

@@ -22,7 +22,7 @@ using tensorflow::shape_inference::ShapeHandle;
 template <class Signature, bool kKeepsShape = false>
 absl::Status InferShapes(InferenceContext* c) {
   Signature signature;
-  TF_RETURN_IF_ERROR(signature.ReadAttrs(c->attrs()));
+  TF_RETURN_IF_ERROR(signature.ReadAttrs(Attrs([c](const char* name) { return c->GetAttr(name); })));
   Shapes inputs(c->num_inputs());
   for (int i = 0; i < c->num_inputs(); ++i) {
     TF_RETURN_IF_ERROR(
@@ -32,7 +32,8 @@ absl::Status InferShapes(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) {
     ShapeHandle output;
     TF_RETURN_IF_ERROR(c->MakeShapeFromPartialTensorShape(outputs[i], &output));
-    c->set_output(i, kKeepsShape && i == 0 ? c->input(0) : output);
+    if (kKeepsShape && i == 0) TF_RETURN_IF_ERROR(c->Merge(c->input(0), output, &output));
+    c->set_output(i, output);
   }
   return absl::OkStatus();
 }

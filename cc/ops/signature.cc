@@ -9,8 +9,7 @@
 namespace normops {
 
 absl::StatusOr<DType> ReadDType(const Attrs& attrs, const char* name) {
-  tensorflow::DataType dtype;
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, name, &dtype));
+  const tensorflow::DataType dtype = attrs[name].type();
   switch (dtype) {
     case tensorflow::DT_HALF:
       return DType::kFloat16;
@@ -26,8 +25,7 @@ absl::StatusOr<DType> ReadDType(const Attrs& attrs, const char* name) {
 }
 
 absl::StatusOr<bool> ReadPresence(const char* function, const Attrs& attrs, const char* name) {
-  int64_t count;
-  TF_RETURN_IF_ERROR(GetNodeAttr(attrs, name, &count));
+  const int64_t count = attrs[name].i();
   if (count > 1) return Invalid(function, name, " is ", count, ", but must be 0 or 1");
   return count == 1;
 }

@@ -15,16 +15,32 @@
 #include <cstdint>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "cc/core/args.h"
-#include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/framework/attr_value.pb.h"
+#include "tensorflow/core/framework/node_def.pb.h"
 #include "tensorflow/core/framework/tensor_shape.h"
 
 namespace normops {
 
-using Attrs = tensorflow::AttrSlice;
+// An op's attributes by name. TensorFlow has checked their presence and types against the op.
+class Attrs {
+ public:
+  using Find = absl::FunctionRef<const tensorflow::AttrValue*(const char*)>;
+
+  explicit Attrs(Find find) : find_(find) {}
+  const tensorflow::AttrValue& operator[](const char* name) const {
+    const tensorflow::AttrValue* value = find_(name);
+    return value ? *value : tensorflow::AttrValue::default_instance();
+  }
+
+ private:
+  Find find_;
+};
+
 using Shape = tensorflow::PartialTensorShape;
 using Shapes = absl::InlinedVector<Shape, 4>;
 
@@ -32,6 +48,14 @@ struct Buffers {
   absl::InlinedVector<const void*, 4> inputs;
   absl::InlinedVector<void*, 2> outputs;
 };
+
+template <class Signature>
+absl::Status ReadAttrsOf(const tensorflow::NodeDef& node, Signature& signature) {
+  return signature.ReadAttrs(Attrs([&](const char* name) {
+    const auto found = node.attr().find(name);
+    return found == node.attr().end() ? nullptr : &found->second;
+  }));
+}
 
 // Messages begin with the Python function's name, which is what users know the op by.
 template <class... Pieces>
