@@ -10,6 +10,7 @@ demo: build
 	$(BIN)/python examples/siamese_digits.py
 
 test: build
+	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
 
 bench: build

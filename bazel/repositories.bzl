@@ -36,3 +36,28 @@ tensorflow_repository = repository_rule(
     implementation = _tensorflow_repository,
     doc = "The headers and libraries of the TensorFlow wheel that ./configure.sh found.",
 )
+
+_CUDA_BUILD = """
+cc_library(
+    name = "runtime",
+    srcs = ["libcudart_static.a"],
+    linkopts = ["-ldl", "-lpthread", "-lrt"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _cuda_repository(ctx):
+    nvcc = ctx.getenv("NORMOPS_NVCC", "")
+    ctx.file("config.bzl", "ENABLED = {}\nNVCC = {}\nARCHITECTURES = {}\n".format(
+        nvcc != "",
+        repr(repr(nvcc)),
+        ctx.getenv("NORMOPS_CUDA_ARCHITECTURES", "").split(","),
+    ))
+    ctx.file("BUILD", _CUDA_BUILD if nvcc else "")
+    if nvcc:
+        ctx.symlink(ctx.getenv("NORMOPS_CUDART"), "libcudart_static.a")
+
+cuda_repository = repository_rule(
+    implementation = _cuda_repository,
+    doc = "The CUDA toolkit that ./configure.sh found, if any.",
+)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import reference
 import tensorflow as tf
-from reference import compute_dtype, stored
+from reference import compute_dtype, normal, stored
 
 import tf_normops
 
@@ -20,10 +20,6 @@ def tensor(values, dtype):
     # Through NumPy: tf.cast would flush subnormals.
     with np.errstate(over="ignore"):
         return tf.constant(np.asarray(values, np.float64).astype(tf.as_dtype(dtype).as_numpy_dtype))
-
-
-def normal(shape, dtype, seed=0, spread=1.0):
-    return stored(np.random.default_rng(seed).standard_normal(shape) * spread, dtype)
 
 
 def eagerly(function):

@@ -43,6 +43,26 @@ def stored(values, dtype):
         return stored(np.ldexp(np.rint(mantissa * 256) / 256, exponent), "float32")
 
 
+def normal(shape, dtype, seed=0, spread=1.0):
+    return stored(np.random.default_rng(seed).standard_normal(shape) * spread, dtype)
+
+
+def with_outliers(x, dtype):
+    """Makes some vectors along axis 1 zero, some too large to square and some too small."""
+    form = FORMATS[dtype]
+    factors = np.resize([1, form.largest / 8, 1, 0, form.tiny * 2**12, 1, 1], x[:, 0].shape)
+    x = x * factors[:, None]
+    return np.where(np.abs(x) < form.tiny, 0, x)
+
+
+def magnitude_grid(dtype, steps):
+    """x and dy of shape (steps, steps, 3): each magnitude of one against each of the other."""
+    form = FORMATS[dtype]
+    sizes = np.exp2(np.linspace(np.log2(form.tiny), np.log2(form.largest / 4), steps))
+    x_sizes, dy_sizes = np.meshgrid(sizes, sizes, indexing="ij")
+    return x_sizes[..., None] * [1, -3.9, 2.2], dy_sizes[..., None] * [3.9, 1, -1.7]
+
+
 class Truth(NamedTuple):
     """A result, with the size that the contract measures its error against."""
 

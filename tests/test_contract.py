@@ -14,7 +14,7 @@ from harness import (
     run_l2,
     tensor,
 )
-from reference import DTYPES, FORMATS, MODES
+from reference import DTYPES, MODES
 
 import tf_normops
 
@@ -57,10 +57,7 @@ def test_zero_scale_has_a_gradient():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("epsilon", [0.0, 1e-70, 1e-12, 1e70])
 def test_every_magnitude_of_input_against_every_magnitude_of_gradient(dtype, mode, epsilon):
-    form = FORMATS[dtype]
-    sizes = np.exp2(np.linspace(np.log2(form.tiny), np.log2(form.largest / 4), 61))
-    x = sizes[:, None, None] * np.ones((1, 61, 1)) * [1, -3.9, 2.2]
-    dy = sizes[None, :, None] * np.ones((61, 1, 1)) * [3.9, 1, -1.7]
+    x, dy = reference.magnitude_grid(dtype, 61)
     check_l2(x, dtype, -1, epsilon, mode, dy)
     check_l2(x, dtype, -1, epsilon, mode, dy, norm=True)
     # The sum that is dscale would overflow on its way from the very largest gradients.

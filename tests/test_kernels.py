@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tensorflow as tf
 from harness import (
@@ -16,7 +15,7 @@ from harness import (
     run_distance,
     run_python,
 )
-from reference import DTYPES, FORMATS
+from reference import DTYPES, with_outliers
 
 import tf_normops
 
@@ -55,14 +54,6 @@ def target(request):
             yield
     finally:
         choose(ctypes.c_int64(0))
-
-
-def with_outliers(x, dtype):
-    """Makes some vectors zero, some too large to square and some too small."""
-    form = FORMATS[dtype]
-    factors = np.resize([1, form.largest / 8, 1, 0, form.tiny * 2**12, 1, 1], x[:, 0].shape)
-    x = x * factors[:, None]
-    return np.where(np.abs(x) < form.tiny, 0, x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -42,5 +42,5 @@ def build_info() -> dict[str, Any]:
     return {
         "tensorflow_version": _ask("tf_normops_tensorflow_version"),
         "simd_target": _ask("tf_normops_simd_target"),
-        "cuda_architectures": [],
+        "cuda_architectures": _ask("tf_normops_cuda_architectures").replace(",", " ").split(),
     }

@@ -44,7 +44,7 @@ class NormalizeRule {
     const F square = Square(sum_xx);
     const F norm = std::sqrt(square);
     const F inverse = 1 / norm;
-    return {InRange(square) ? inverse : kOutlier, norm};
+    return {IfInRange(square, inverse), norm};
   }
 
   NORMOPS_SHARED Backward ForBackward(F sum_xx, F sum_gx, F sum_abs_g, F dnorm) const {
@@ -54,27 +54,31 @@ class NormalizeRule {
     const F unclamped_projection = sum_gx * inverse * inverse - dnorm;
     const F projection = sum_xx < floor_ ? 0 : unclamped_projection;
 
+    // A zero vector has gradient 0 where 1 / d does not fit, and in each element that overflows.
+    const F zero_limit = sum_xx == 0 ? overflow_ : kInfinity;
+    F result = inverse < zero_limit ? inverse : 0;
+    result = sum_abs_g * result < zero_limit / 2 ? result : kOutlier;
+
     // No product on the way to dx may overflow, or lose a part that matters to underflow.
     const F size = sum_abs_g + std::fabs(dnorm) * norm;
     const F least_product = size * (norm < inverse ? norm : inverse);
-    const bool no_gradient = (sum_abs_g == 0) & (dnorm == 0);
-    const bool trusted = InRange(square) & (size <= kMax / 4) & (std::fabs(projection) <= kMax) &
-                         (no_gradient | (least_product >= min_gradient_));
-
-    // A zero vector has gradient 0 where 1 / d does not fit, and in each element that overflows.
-    const bool zero = sum_xx == 0;
-    const F kept_inverse = zero & (inverse >= overflow_) ? 0 : inverse;
-    const bool may_overflow = zero & (sum_abs_g * kept_inverse >= overflow_ / 2);
-    return {trusted & !may_overflow ? kept_inverse : kOutlier, projection};
+    const F needed = sum_abs_g + std::fabs(dnorm) == 0 ? 0 : min_gradient_;
+    result = least_product >= needed ? result : kOutlier;
+    result = size <= kMax / 4 ? result : kOutlier;
+    result = std::fabs(projection) <= kMax ? result : kOutlier;
+    return {IfInRange(square, result), projection};
   }
 
  private:
   static constexpr F kOutlier = -1;
+  static constexpr F kInfinity = std::numeric_limits<F>::infinity();
   static constexpr F kMax = std::numeric_limits<F>::max();
 
   // d^2. Written so that a NaN gets through.
   NORMOPS_SHARED F Square(F sum_xx) const { return (sum_xx < floor_ ? floor_ : sum_xx) + offset_; }
-  NORMOPS_SHARED bool InRange(F square) const { return (square >= min_square_) & (square <= kMax); }
+  NORMOPS_SHARED F IfInRange(F square, F inverse) const {
+    return (square >= min_square_) & (square <= kMax) ? inverse : kOutlier;
+  }
 
   F floor_, offset_, min_square_, min_gradient_, overflow_;
 };

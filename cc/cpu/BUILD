@@ -9,11 +9,13 @@ normops_library(
         ],
         exclude = [
             "backend.h",
+            "pages.h",
             "thread_pool.h",
         ],
     ),
     hdrs = [
         "backend.h",
+        "pages.h",
         "thread_pool.h",
     ],
     copts = [

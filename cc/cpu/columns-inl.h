@@ -35,26 +35,26 @@ class Columns {
       for (int64_t v = 0; v < vecs; ++v) {
         for (auto& total : totals_[v]) total.Clear();
       }
-      const auto add_channels = [&](int64_t first, auto depth) HWY_ATTR {
+      const auto add_channels = [&](int64_t first, const int64_t depth) HWY_ATTR {
         const int64_t offset = tile.offset + slab * slab_ + first * stride;
         for (int64_t v = 0; v < vecs; ++v) {
           auto partial = Vecs<F, Op::kSums>::Zero();
           int64_t at = offset + std::min(v * L, last);
+          HWY_UNROLL(4)
           for (int64_t c = 0; c < depth; ++c, at += stride) {
             op.Prefetch(at + kDepth * stride);
             partial = op.Accumulate(Whole{at}, Operand(operand, first + c), partial);
           }
+          HWY_UNROLL(4)
           for (int k = 0; k < Op::kSums; ++k) totals_[v][k].Add(partial[k]);
         }
       };
-      int64_t c = 0;
-      for (; c + kDepth <= tile.channels; c += kDepth) {
-        add_channels(c, std::integral_constant<int64_t, kDepth>());
-      }
-      if (c < tile.channels) add_channels(c, tile.channels - c);
+      for (int64_t c = 0; c < tile.channels; c += kDepth)
+        add_channels(c, std::min(kDepth, tile.channels - c));
 
       for (int64_t v = 0; v < vecs; ++v) {
         const int64_t vector = slab * tile.columns + std::min(v * L, last);
+        HWY_UNROLL(4)
         for (int k = 0; k < Op::kSums; ++k) Store(totals_[v][k].Lanes(), sums[k] + vector);
       }
     }

@@ -81,6 +81,10 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
     return this->Signed(this->Difference(at, broadcast));
   }
 
+  HWY_INLINE void PrefetchOutput(int64_t offset) const {
+    HWY_NAMESPACE::Prefetch(difference_, offset);
+  }
+
   template <class At>
   HWY_INLINE void Store(At at, V difference) const {
     at.Store(difference, difference_);
@@ -131,6 +135,11 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast> {
   HWY_INLINE void Store(At at, V gradient) const {
     if (dfull_ != nullptr) at.Store(gradient, dfull_);
     if (!kBroadcast && dother_ != nullptr) at.Store(hn::Neg(gradient), dother_);
+  }
+
+  HWY_INLINE void PrefetchOutput(int64_t offset) const {
+    if (dfull_ != nullptr) HWY_NAMESPACE::Prefetch(dfull_, offset);
+    if (!kBroadcast && dother_ != nullptr) HWY_NAMESPACE::Prefetch(dother_, offset);
   }
 
   HWY_INLINE V ChannelTerm(V gradient) const { return hn::Neg(gradient); }

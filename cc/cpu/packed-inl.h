@@ -44,6 +44,7 @@ class Packed {
                     [&](auto at, int64_t i) HWY_ATTR {
                       const auto term =
                           op.Accumulate(at, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
+                      HWY_UNROLL(4)
                       for (int k = 0; k < Op::kSums; ++k) Store(term[k], terms[k] + i);
                     });
       for (int k = 0; k < Op::kSums; ++k) {
@@ -71,14 +72,15 @@ class Packed {
     }
     F* const terms = spread[Op::kFactors];
     const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
-    const int64_t next_tile = tile.slabs * tile.channels * inner_;
+    const int64_t ahead = tile.slabs * std::min(chunk_, tile.channels) * inner_;
 
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
       const int64_t channels = std::min(chunk_, tile.channels - first);
       const F* operand = SpreadOperand(op, tile, first, channels);
       ForEachVec<F>(tile.offset + first * inner_, tile.slabs * channels * inner_,
                     [&](auto at, int64_t i) HWY_ATTR {
-                      op.Prefetch(at.offset + next_tile);
+                      op.Prefetch(at.offset + ahead);
+                      op.PrefetchOutput(at.offset + ahead);
                       const auto result =
                           op.Evaluate(at, Operand(operand, i), LoadPlanes<Op::kFactors>(spread, i));
                       op.Store(at, result);

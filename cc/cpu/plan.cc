@@ -5,10 +5,12 @@ namespace {
 
 // A tile of rows, its second input and its output stay in the first-level cache together.
 constexpr int64_t kRowTileBytes = 8 << 10;
-// A tile of columns stays in the second-level cache, or else the third.
-constexpr int64_t kColumnTileBytes = 256 << 10;
-// Shorter runs of memory than this defeat the hardware's prefetchers.
+// Strided tiles are as wide as still leaves this many: long runs of memory matter more to speed
+// than the level of cache that the tile fits.
+constexpr int64_t kMinColumnTiles = 12;
 constexpr int64_t kMinColumnRunBytes = 512;
+// A longer axis has enough segments to occupy the threads by itself.
+constexpr int64_t kTallAxis = 4096;
 // Enough work to be worth a task, and to be worth waking a thread.
 constexpr int64_t kTaskElements = 16 << 10;
 constexpr int64_t kThreadElements = 32 << 10;
@@ -18,10 +20,9 @@ constexpr int64_t kMinSummedVectors = 64;
 
 int64_t ColumnLimit(Extents extents, int64_t element_bytes) {
   const int64_t widest = kMaxTileColumns - kMaxLanes;
-  const int64_t fitting = kColumnTileBytes / (extents.axis * element_bytes);
-  const int64_t narrowest = kMinColumnRunBytes / element_bytes;
-  // Far past any cache a tile is read twice whatever its width, and long runs are the faster.
-  return fitting * 32 < narrowest ? widest : std::clamp(fitting, narrowest, widest);
+  if (extents.axis > kTallAxis) return widest;
+  return std::clamp(extents.vectors() / kMinColumnTiles, kMinColumnRunBytes / element_bytes,
+                    widest);
 }
 
 }  // namespace

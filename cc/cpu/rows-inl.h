@@ -41,25 +41,33 @@ class Rows {
         return op.Accumulate(Whole{offset + c}, Operand(operand, c), to);
       };
       WideSum<F> totals[Op::kSums];
-      for (auto& total : totals) total.Clear();
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kSums; ++k) totals[k].Clear();
       for (int64_t c = 0; c < whole;) {
         const int64_t end = std::min(c + kBlock, whole);
-        Sums chains[kChains];
-        for (Sums& chain : chains) chain = Sums::Zero();
+        // Named one by one: GCC keeps an array of them in memory.
+        Sums first = Sums::Zero(), second = first, third = first, fourth = first;
         if (end == whole && whole < tile.channels) {
           const Sums last = add(tile.channels - L, Sums::Zero());
-          for (int k = 0; k < Op::kSums; ++k) chains[1][k] = hn::IfThenElseZero(fresh, last[k]);
+          HWY_UNROLL(4)
+          for (int k = 0; k < Op::kSums; ++k) second[k] = hn::IfThenElseZero(fresh, last[k]);
         }
         for (; c + kChains * L <= end; c += kChains * L) {
-          for (int i = 0; i < kChains; ++i) chains[i] = add(c + i * L, chains[i]);
+          first = add(c, first);
+          second = add(c + L, second);
+          if constexpr (kChains == 4) {
+            third = add(c + 2 * L, third);
+            fourth = add(c + 3 * L, fourth);
+          }
         }
-        for (; c < end; c += L) chains[0] = add(c, chains[0]);
+        for (; c < end; c += L) first = add(c, first);
+        HWY_UNROLL(4)
         for (int k = 0; k < Op::kSums; ++k) {
-          Vec<F> sum = hn::Add(chains[0][k], chains[1][k]);
-          if constexpr (kChains == 4) sum = hn::Add(sum, hn::Add(chains[2][k], chains[3][k]));
-          totals[k].Add(sum);
+          const Vec<F> sum = hn::Add(first[k], second[k]);
+          totals[k].Add(kChains == 4 ? hn::Add(sum, hn::Add(third[k], fourth[k])) : sum);
         }
       }
+      HWY_UNROLL(4)
       for (int k = 0; k < Op::kSums; ++k) sums[k][row] = totals[k].Total();
     }
   }
@@ -67,18 +75,22 @@ class Rows {
   HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) const {
     const auto* operand = op.ChannelOperand(tile);
     const int64_t last = tile.channels - L;
-    const int64_t next_tile = tile.slabs * stride_;
+    // The next tile, or for long rows as far ahead as the first-level cache has room for.
+    const int64_t ahead = std::min<int64_t>(tile.slabs * stride_, 4096);
     const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
     Vec<F> last_terms = hn::Zero(d);
 
     for (int64_t row = 0; row < tile.slabs; ++row) {
       const int64_t offset = tile.offset + row * stride_;
       Vecs<F, Op::kFactors> factor;
+      HWY_UNROLL(4)
       for (int k = 0; k < Op::kFactors; ++k) factor[k] = hn::Set(d, factors[k][row]);
       // Evaluated first, because the output may be the input.
       const auto last_result = op.Evaluate(Whole{offset + last}, Operand(operand, last), factor);
+      HWY_UNROLL(2)
       for (int64_t c = 0; c < last; c += L) {
-        op.Prefetch(offset + c + next_tile);
+        op.Prefetch(offset + c + ahead);
+        op.PrefetchOutput(offset + c + ahead);
         const auto result = op.Evaluate(Whole{offset + c}, Operand(operand, c), factor);
         op.Store(Whole{offset + c}, result);
         if (sums_channels) AddTo(channel_sums + c, op.ChannelTerm(result));

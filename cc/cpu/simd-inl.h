@@ -32,15 +32,18 @@ constexpr int64_t kLanes = hn::MaxLanes(Tag<F>());
 // A few vectors, passed in registers.
 template <class F, int kCount>
 struct Vecs {
+  static constexpr int kSize = kCount > 0 ? kCount : 1;
+
   HWY_INLINE static Vecs Zero() {
     Vecs zero;
-    for (Vec<F>& v : zero.at) v = hn::Zero(Tag<F>());
+    HWY_UNROLL(4)
+    for (int i = 0; i < kSize; ++i) zero[i] = hn::Zero(Tag<F>());
     return zero;
   }
   HWY_INLINE Vec<F>& operator[](int i) { return at[i]; }
   HWY_INLINE Vec<F> operator[](int i) const { return at[i]; }
 
-  Vec<F> at[kCount > 0 ? kCount : 1];
+  Vec<F> at[kSize];
 };
 
 template <class T>
@@ -57,7 +60,17 @@ HWY_INLINE Vec<Compute<T>> Widen(hn::Vec<StorageTag<T>> stored) {
 
 template <class T>
 HWY_INLINE hn::Vec<StorageTag<T>> Narrow(Vec<Compute<T>> v) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    // To nearest even, like DemoteTo, in fewer steps: every NaN becomes the one of all ones.
+    const hn::RebindToUnsigned<Tag<float>> d32;
+    const hn::Repartition<uint16_t, Tag<float>> d16;
+    const auto bits = hn::BitCast(d32, v);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1));
+    const auto nan = hn::BitCast(d32, hn::VecFromMask(Tag<float>(), hn::IsNaN(v)));
+    const auto rounded =
+        hn::BitCast(d16, hn::Or(hn::Add(hn::Add(bits, hn::Set(d32, 0x7FFF)), odd), nan));
+    return hn::BitCast(StorageTag<T>(), hn::LowerHalf(hn::ConcatOdd(d16, rounded, rounded)));
+  } else if constexpr (sizeof(T) == 2) {
     return hn::DemoteTo(StorageTag<T>(), v);
   } else {
     return v;
@@ -87,6 +100,7 @@ HWY_INLINE void AddTo(F* sums, Vec<F> terms) {
 template <int kCount, class F>
 HWY_INLINE Vecs<F, kCount> LoadPlanes(Planes<F> planes, int64_t i) {
   auto values = Vecs<F, kCount>::Zero();
+  HWY_UNROLL(4)
   for (int k = 0; k < kCount; ++k) values[k] = Load(planes[k] + i);
   return values;
 }
@@ -154,9 +168,7 @@ class WideSum {
     }
   }
 
-  HWY_INLINE void Clear() {
-    for (hn::Vec<D>& half : halves_) half = hn::Zero(D());
-  }
+  HWY_INLINE void Clear() { halves_[0] = halves_[kHalves - 1] = hn::Zero(D()); }
 
   HWY_INLINE Vec<F> Lanes() const {
     if constexpr (kHalves == 1) {

@@ -1,10 +1,12 @@
+load("//bazel:cuda.bzl", "if_cuda")
 load("//bazel:rules.bzl", "normops_library")
 
 normops_library(
     name = "kernels",
     srcs = glob(["*.cc"]),
     visibility = ["//:__pkg__"],
-    deps = [
+    # CUDA comes first on the link line: libtensorflow_framework exports stubs of its runtime.
+    deps = if_cuda(["//cc/cuda"]) + [
         "//cc/cpu",
         "//cc/ops",
         "@tensorflow//:framework",

@@ -3,10 +3,16 @@
 #include <utility>
 
 #include "cc/cpu/backend.h"
+#include "cc/cpu/pages.h"
 #include "cc/ops/all.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/threadpool.h"
 #include "tsl/platform/denormal.h"
+
+#ifdef NORMOPS_CUDA_ARCHITECTURES
+#include "cc/cuda/backend.h"
+#include "xla/stream_executor/stream.h"
+#endif
 
 namespace normops {
 namespace {
@@ -16,6 +22,10 @@ using tensorflow::OpKernelContext;
 struct Cpu {
   template <class Args>
   static absl::Status Run(OpKernelContext* context, const Args& args) {
+    for (int i = 0; i < context->num_outputs(); ++i) {
+      cpu::PreferHugePages(context->mutable_output(i)->data(),
+                           context->mutable_output(i)->TotalBytes());
+    }
     const auto& workers = *context->device()->tensorflow_cpu_worker_threads();
     const tsl::port::ScopedFlushDenormal as_the_pool_does;
     cpu::Run(args, {workers.num_threads, [&](std::function<void()> task) {
@@ -67,6 +77,29 @@ class Kernel : public tensorflow::OpKernel {
 
 #define NORMOPS_REGISTER_CPU(Signature) NORMOPS_REGISTER(Signature, DEVICE_CPU, Cpu)
 NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_REGISTER_CPU)
+
+#ifdef NORMOPS_CUDA_ARCHITECTURES
+struct Gpu {
+  template <class Args>
+  static absl::Status Run(OpKernelContext* context, const Args& args) {
+    // It may be freed before the kernels run: the allocator reuses it only later in this stream.
+    tensorflow::Tensor scratch;
+    absl::Status allocated;
+    const auto allocate = [&](int64_t bytes) {
+      allocated = context->allocate_temp(tensorflow::DT_UINT8, {bytes}, &scratch);
+      return allocated.ok() ? scratch.data() : nullptr;
+    };
+    void* stream = context->op_device_context()->stream()->platform_specific_handle().stream;
+    const cuda::Error error = cuda::Run(args, {stream, allocate});
+    if (error == nullptr || !allocated.ok()) return allocated;
+    return absl::InternalError(absl::StrCat("tf_normops, built for ", NORMOPS_CUDA_ARCHITECTURES,
+                                            ", could not launch a CUDA kernel: ", error));
+  }
+};
+
+#define NORMOPS_REGISTER_GPU(Signature) NORMOPS_REGISTER(Signature, DEVICE_GPU, Gpu)
+NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_REGISTER_GPU)
+#endif
 
 }  // namespace
 }  // namespace normops

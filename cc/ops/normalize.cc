@@ -56,7 +56,8 @@ absl::Status NormalizationSignature::ReadL2Attrs(const Attrs& attrs) {
     return Invalid(function_, "Tnorm has ", norms.type_size(), " types, but must have 0 or 1");
   }
   has_norm_ = norms.type_size() == 1;
-  return has_norm_ ? CheckComputeType(function_, "the norm", norms.type(0), dtype_) : absl::OkStatus();
+  return has_norm_ ? CheckComputeType(function_, "the norm", norms.type(0), dtype_)
+                   : absl::OkStatus();
 }
 
 absl::Status NormalizationSignature::ReadCrossChannelAttrs(const Attrs& attrs) {

@@ -22,7 +22,8 @@ using tensorflow::shape_inference::ShapeHandle;
 template <class Signature, bool kKeepsShape = false>
 absl::Status InferShapes(InferenceContext* c) {
   Signature signature;
-  TF_RETURN_IF_ERROR(signature.ReadAttrs(Attrs([c](const char* name) { return c->GetAttr(name); })));
+  TF_RETURN_IF_ERROR(
+      signature.ReadAttrs(Attrs([c](const char* name) { return c->GetAttr(name); })));
   Shapes inputs(c->num_inputs());
   for (int i = 0; i < c->num_inputs(); ++i) {
     TF_RETURN_IF_ERROR(

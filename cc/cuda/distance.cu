@@ -1,0 +1,115 @@
+// out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
+#include "cc/cuda/traverse.cuh"
+
+namespace normops::cuda {
+namespace {
+
+// The other side is input 1, or the operand if it is broadcast. Whichever it is not reads as zero.
+template <class T, int kInputs, int kOutputs>
+struct RowDistanceOp : OpBase<T, kInputs, kOutputs, T> {
+  using F = Compute<T>;
+  static constexpr bool kStrided = false;
+
+  explicit RowDistanceOp(const RowDistance& args)
+      : rows(args), wide_out(args.out_dtype != args.dtype) {
+    this->extents = {args.rows, args.length, 1};
+    this->inputs[0] = rows.full;
+    (args.broadcast == RowDistance::Broadcast::kNeither ? this->inputs[1] : this->operand) =
+        rows.other;
+  }
+
+  // full - other
+  NORMOPS_SHARED static F Difference(Values<F, kInputs> inputs, F broadcast) {
+    return inputs[0] - inputs[1] - broadcast;
+  }
+
+  OrientedRows<T> rows;
+  bool wide_out;
+};
+
+template <class T>
+struct DistanceOp : RowDistanceOp<T, 2, 1> {
+  using F = Compute<T>;
+  struct Factors {};
+  static constexpr int kSums = 1;
+
+  explicit DistanceOp(const DistanceArgs& args) : RowDistanceOp<T, 2, 1>(args), out(args.out) {
+    this->outputs[0] = static_cast<T*>(args.difference);
+  }
+
+  NORMOPS_SHARED void Accumulate(Values<F, 2> inputs, F broadcast, F* sums) const {
+    const F difference = this->Difference(inputs, broadcast);
+    sums[0] += difference * difference;
+  }
+
+  NORMOPS_SHARED Factors Prepare(int64_t row, const F* sums, bool leads) const {
+    if (leads && this->wide_out) static_cast<F*>(out)[row] = sums[0];
+    if (leads && !this->wide_out) static_cast<T*>(out)[row] = T(sums[0]);
+    return {};
+  }
+
+  NORMOPS_SHARED F Evaluate(Values<F, 2> inputs, F broadcast, Factors,
+                            Values<F, 1>& difference) const {
+    difference[0] = this->rows.sign() * this->Difference(inputs, broadcast);
+    return 0;
+  }
+
+  void* out;
+};
+
+template <class T, bool kBroadcastGradient>
+struct DistanceGradOp : RowDistanceOp<T, 3, 2> {
+  using F = Compute<T>;
+  using Factors = F;  // dout
+  static constexpr int kSums = 0;
+  static constexpr bool kSumsChannels = kBroadcastGradient;
+
+  explicit DistanceGradOp(const DistanceGradArgs& args)
+      : RowDistanceOp<T, 3, 2>(args), dout(args.dout) {
+    this->inputs[2] = static_cast<const T*>(args.ddifference);
+    this->outputs[0] = static_cast<T*>(this->rows.swapped ? args.dy : args.dx);
+    (this->operand ? this->operand_gradient : this->outputs[1]) =
+        static_cast<T*>(this->rows.swapped ? args.dx : args.dy);
+  }
+
+  NORMOPS_SHARED F Prepare(int64_t row, const F*, bool) const {
+    return this->wide_out ? static_cast<const F*>(dout)[row] : F(static_cast<const T*>(dout)[row]);
+  }
+
+  NORMOPS_SHARED F Evaluate(Values<F, 3> inputs, F broadcast, F row_dout,
+                            Values<F, 2>& gradients) const {
+    gradients[0] =
+        2 * (this->Difference(inputs, broadcast) * row_dout) + this->rows.sign() * inputs[2];
+    return gradients[1] = -gradients[0];
+  }
+
+  const void* dout;
+};
+
+}  // namespace
+
+Error Run(const DistanceArgs& args, const Device& device) {
+  if (args.rows == 0 || args.length == 0) {
+    Queue queue(device);
+    queue.Zero(args.out, args.rows * SizeOf(args.out_dtype));
+    return queue.error();
+  }
+  return VisitType(args.dtype, [&](auto stored) {
+    return Traverse(DistanceOp<decltype(stored)>(args), device);
+  });
+}
+
+Error Run(const DistanceGradArgs& args, const Device& device) {
+  if (args.rows == 0 || args.length == 0) {
+    Queue queue(device);
+    if (void* sum = args.broadcast_gradient()) queue.Zero(sum, args.length * SizeOf(args.dtype));
+    return queue.error();
+  }
+  return VisitType(args.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    return args.broadcast_gradient() ? Traverse(DistanceGradOp<T, true>(args), device)
+                                     : Traverse(DistanceGradOp<T, false>(args), device);
+  });
+}
+
+}  // namespace normops::cuda

@@ -1,0 +1,109 @@
+"""cc/cuda through ctypes. It needs NumPy alone."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+
+import numpy as np
+from reference import DTYPES, MODES, stored
+
+
+def _structure(fields, *pointers):
+    fields = [*fields, *((name, c_void_p) for name in pointers)]
+    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
+
+
+# These mirror cc/core/args.h.
+_NORMALIZATION = [
+    ("dtype", c_int32),
+    *((name, c_int64) for name in ("outer", "axis", "inner")),
+    *[("epsilon", c_double), ("mode", c_int32)],
+    *[("x", c_void_p), ("scale", c_void_p), ("shared_scale", c_bool)],
+]
+_ROW_DISTANCE = [
+    *[("dtype", c_int32), ("out_dtype", c_int32), ("rows", c_int64), ("length", c_int64)],
+    *[("broadcast", c_int32), ("x", c_void_p), ("y", c_void_p)],
+]
+_ARGS = {
+    "normalize": _structure(_NORMALIZATION, "y", "norm"),
+    "normalize_grad": _structure(_NORMALIZATION, "dy", "dnorm", "dx", "dscale"),
+    "distance": _structure(_ROW_DISTANCE, "out", "difference"),
+    "distance_grad": _structure(_ROW_DISTANCE, "dout", "ddifference", "dx", "dy"),
+}
+_SETTINGS = _structure(
+    (name, c_int) for name in ("reversed", "processors", "max_blocks", "max_threads", "launches")
+)
+_ALLOCATE = ctypes.CFUNCTYPE(c_void_p, c_int64)
+
+
+class CudaError(RuntimeError):
+    pass
+
+
+def normalization_fields(dtype, shape, epsilon, mode):
+    extents = dict(zip(("outer", "axis", "inner"), shape, strict=True))
+    return {"dtype": DTYPES.index(dtype), **extents, "epsilon": epsilon, "mode": MODES.index(mode)}
+
+
+def distance_fields(dtype, out_dtype, x_rows, y_rows, length):
+    return {
+        "dtype": DTYPES.index(dtype),
+        "out_dtype": DTYPES.index(out_dtype),
+        "rows": y_rows if x_rows == 1 else x_rows,
+        "length": length,
+        "broadcast": 0 if x_rows == y_rows else 1 if x_rows == 1 else 2,
+    }
+
+
+class Library:
+    def __init__(self, path):
+        self._library = ctypes.CDLL(str(path))
+        self._allocations = []
+        self.emulator = None
+        if hasattr(self._library, "emulator_settings"):
+            self._library.emulator_settings.restype = ctypes.POINTER(_SETTINGS)
+            self.emulator = self._library.emulator_settings().contents
+
+    def call(self, name, *arguments):
+        function = getattr(self._library, name)
+        function.restype = c_char_p
+        if error := function(*arguments):
+            raise CudaError(error.decode())
+
+    def launcher(self, name, fields, allocate, stream=None):
+        """A function that queues one op. `allocate(bytes)` gives it scratch memory."""
+        arguments = ctypes.pointer(_ARGS[name](**fields)), c_void_p(stream), _ALLOCATE(allocate)
+        return lambda: self.call(name, *arguments)
+
+    def run(self, name, **fields):
+        # Scratch starts out as NaN, so that reading what nothing wrote shows.
+        self.launcher(name, fields, lambda size: self.upload_bytes(np.full(size, 255, np.uint8)))()
+
+    def allocate(self, size):
+        address = c_void_p()
+        self.call("device_allocate", ctypes.byref(address), c_size_t(max(size, 1)))
+        self._allocations.append(address)
+        return address.value
+
+    def free_all(self):
+        while self._allocations:
+            self.call("device_free", self._allocations.pop())
+
+    def copy(self, to, source, size):
+        self.call("device_copy", c_void_p(to), c_void_p(source), c_size_t(size))
+
+    def upload_bytes(self, array, skip=0):
+        """Copies `array` to the end of an allocation that is `skip` elements longer."""
+        address = self.allocate(array.nbytes + skip * array.itemsize) + skip * array.itemsize
+        self.copy(address, array.ctypes.data, array.nbytes)
+        return address
+
+    def upload(self, values, dtype, skip=0):
+        array = stored(values, dtype).astype("float32" if dtype == "bfloat16" else dtype).ravel()
+        if dtype == "bfloat16":
+            array = (array.view(np.uint32) >> 16).astype(np.uint16)
+        return self.upload_bytes(array, skip)
+
+    def download(self, address, shape, dtype):
+        array = np.empty(shape, np.uint16 if dtype == "bfloat16" else dtype)
+        self.copy(array.ctypes.data, address, array.nbytes)
+        return (array.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else array

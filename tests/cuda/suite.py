@@ -1,0 +1,252 @@
+"""The CUDA kernels against the reference, on the emulator or on a GPU.
+
+NORMOPS_CUDA_LIBRARY names the build to test. test_cuda.py and gpu_check.py run this file.
+"""
+
+import os
+
+import numpy as np
+import pytest
+import reference
+from binding import CudaError, Library, distance_fields, normalization_fields
+from reference import DTYPES, MODES, compute_dtype, magnitude_grid, normal, stored, with_outliers
+
+LIBRARY = Library(os.environ["NORMOPS_CUDA_LIBRARY"])
+EMULATOR = LIBRARY.emulator
+emulated_only = pytest.mark.skipif(EMULATOR is None, reason="it needs the emulator's settings")
+
+# (outer, axis, inner). Sizes that are no multiple of 8 cannot use 16-byte packs in every dtype.
+TIERS = {
+    "rows of a thread": [(300, 1, 1), (700, 3, 1), (300, 8, 1)],
+    "rows of part of a warp": [(70, 64, 1), (37, 101, 1)],
+    "rows of a warp or a block": [(11, 512, 1), (5, 1031, 1), (3, 4096, 1), (2, 8192, 1)],
+    "streamed rows": [(3, 16_392, 1), (18, 8195, 1)],
+    "rows over many blocks": [(1, 70_000, 1), (1, 50_001, 1)],
+    "columns": [(2, 5, 32), (30, 3, 49), (1, 512, 36), (2, 67, 361), (1, 1, 40)],
+    "narrow columns": [(301, 3, 2), (9, 300, 3), (5, 17, 8)],
+    "streamed columns": [(1, 2100, 44), (2, 1100, 33), (1, 20_001, 2), (2, 5000, 3)],
+}
+
+
+@pytest.fixture(autouse=True)
+def default_settings():
+    yield
+    if EMULATOR is not None:
+        EMULATOR.processors, EMULATOR.max_blocks, EMULATOR.max_threads = 4, 2**31 - 1, 1024
+
+
+def run(name, fields, inputs, outputs, skip=0, reuse=None):
+    """Runs an op twice, the emulator's threads reversed the second time, to the same bits.
+
+    `inputs` are (values, dtype) and `outputs` (shape, dtype). Buffers start `skip` elements past
+    an aligned address, and `reuse` is an output and the input whose buffer it takes.
+    """
+    runs = []
+    for reversed_order in (0, 1):
+        if EMULATOR is not None:
+            EMULATOR.reversed = reversed_order
+        buffers = {key: LIBRARY.upload(*value, skip) for key, value in inputs.items()}
+        for key, (shape, dtype) in outputs.items():
+            buffers[key] = LIBRARY.upload(np.full(shape, np.nan), dtype, skip)
+        if reuse and reuse[0] in outputs:
+            buffers[reuse[0]] = buffers[reuse[1]]
+        LIBRARY.run(name, **fields, **buffers)
+        runs.append({key: LIBRARY.download(buffers[key], *outputs[key]) for key in outputs})
+        LIBRARY.free_all()
+    for key in outputs:
+        np.testing.assert_array_equal(runs[0][key], runs[1][key], f"{key} depends on the order")
+    return runs[0]
+
+
+def normalize(
+    x, dy, dtype, epsilon, mode, scale=None, dnorm=None, omit=None, in_place=False, skip=0
+):
+    wide = compute_dtype(dtype)
+    fields = normalization_fields(dtype, x.shape, epsilon, mode)
+    inputs, outputs, gradients = (
+        {"x": (x, dtype)},
+        {"y": (x.shape, dtype)},
+        {"dx": (x.shape, dtype)},
+    )
+    if scale is not None:
+        fields["shared_scale"] = scale.ndim == 0
+        inputs["scale"], gradients["dscale"] = (scale, wide), (scale.shape, wide)
+    if dnorm is not None:
+        outputs["norm"] = (dnorm.shape, wide)
+    results = run("normalize", fields, inputs, outputs, skip, in_place and ("y", "x"))
+    inputs["dy"] = (dy, dtype)
+    if dnorm is not None:
+        inputs["dnorm"] = (dnorm, wide)
+    gradients.pop(omit, None)
+    return results | run(
+        "normalize_grad", fields, inputs, gradients, skip, in_place and ("dx", "dy")
+    )
+
+
+def check_normalize(
+    x, dtype, epsilon=1e-12, mode="max_squared", dy=None, scale=None, norm=False, **options
+):
+    x = stored(x, dtype)
+    dy = normal(x.shape, dtype, 1) if dy is None else stored(dy, dtype)
+    scale = None if scale is None else stored(scale, compute_dtype(dtype))
+    dnorm = normal((x.shape[0], 1, x.shape[2]), compute_dtype(dtype), 2) if norm else None
+    results = normalize(x, dy, dtype, epsilon, mode, scale, dnorm, **options)
+    reference.check_all(
+        results, reference.normalize(x, 1, epsilon, mode, dtype, scale, dy, dnorm), dtype
+    )
+
+
+def check_distance(x, y, dtype, difference=False, wide_out=False, omit=None, skip=0):
+    out_dtype = compute_dtype(dtype) if wide_out else dtype
+    fields = distance_fields(dtype, out_dtype, len(x), len(y), x.shape[1])
+    shape = (fields["rows"], x.shape[1])
+    inputs, outputs = {"x": (x, dtype), "y": (y, dtype)}, {"out": ((shape[0], 1), out_dtype)}
+    if difference:
+        outputs["difference"] = (shape, dtype)
+    results = run("distance", fields, inputs, outputs, skip)
+    dout, ddifference = normal((shape[0], 1), out_dtype, 2), None
+    inputs["dout"] = (dout, out_dtype)
+    if difference:
+        ddifference = normal(shape, dtype, 3)
+        inputs["ddifference"] = (ddifference, dtype)
+    gradients = {key: (side.shape, dtype) for key, side in (("dx", x), ("dy", y)) if key != omit}
+    results |= run("distance_grad", fields, inputs, gradients, skip)
+    truths = reference.squared_distance(x, y, dout, ddifference)
+    truths["out"].check(results.pop("out"), out_dtype, "out")
+    reference.check_all(results, truths, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tier", TIERS)
+def test_normalization(tier, dtype):
+    for shape in TIERS[tier]:
+        x = normal(shape, dtype)
+        check_normalize(x, dtype, norm=True)
+        check_normalize(x, dtype, 1e-6, "add_squared", scale=normal(shape[1], "float32"))
+        check_normalize(with_outliers(x, dtype), dtype, 0.0, scale=1.5, in_place=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tier", [name for name in TIERS if "rows" in name])
+def test_distance(tier, dtype):
+    for shape in TIERS[tier]:
+        x, y = normal(shape[:2], dtype, 0, 0.25), normal(shape[:2], dtype, 1, 0.25)
+        check_distance(x, y, dtype)
+        check_distance(x[:1], y, dtype, difference=True)
+        check_distance(x, y[:1], dtype, wide_out=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(9, 64, 1), (2, 24, 16)])
+def test_misaligned_buffers(shape, dtype):
+    x = normal(shape, dtype)
+    check_normalize(x, dtype, scale=normal(shape[1], "float32"), skip=1)
+    check_distance(x[..., 0], x[:1, :, 0] * 2, dtype, difference=True, skip=1)
+
+
+@pytest.mark.parametrize("shape", [(9, 64, 1), (2, 9000, 1)])
+def test_one_gradient_only(shape):
+    x = normal(shape, "float32")
+    for omit in ("dx", "dscale"):
+        scale = normal(shape[1], "float32")
+        check_normalize(with_outliers(x, "float32"), "float32", 0.0, scale=scale, omit=omit)
+    for omit in ("dx", "dy"):
+        for rows in (1, len(x)):
+            check_distance(x[:rows, :, 0] * 2, x[..., 0], "float32", omit=omit)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("epsilon", [0.0, 1e-12, 1e70])
+def test_range(dtype, mode, epsilon):
+    x, dy = (np.swapaxes(values, 1, 2) for values in magnitude_grid(dtype, 32))
+    check_normalize(x, dtype, epsilon, mode, dy)
+    check_normalize(x, dtype, epsilon, mode, dy, norm=True)
+    check_normalize(x[..., :-2], dtype, epsilon, mode, dy[..., :-2], scale=[20, 1, 3])
+
+
+@pytest.mark.parametrize("shape", [(1, 20_000, 1), (1, 3000, 8)])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e-200)])
+def test_a_streamed_outlier(shape, dtype, size):
+    if EMULATOR is not None:
+        EMULATOR.processors = 132
+    check_normalize(normal(shape, dtype, 0, size), dtype, 0.0, norm=True, in_place=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("epsilon", [0.0, 1e-12, 1e-6])
+def test_zero_vector(dtype, epsilon):
+    dy = np.reshape([2, reference.FORMATS[dtype].largest / 2, 1e-3, -1], (2, 2, 1))
+    check_normalize(np.zeros((2, 2, 1)), dtype, epsilon, dy=dy, norm=True)
+
+
+def test_accuracy_does_not_depend_on_length_or_count():
+    size = 2**21 if EMULATOR is not None else 2**25
+    for shape in [(1, size, 1), (1, size // 8, 2), (size // 16, 4, 1)]:
+        x = np.full(shape, 0.7)
+        check_normalize(x, "float32", dy=x, scale=2.0)
+    x = stored(np.full((1, size), 0.7), "float32")
+    check_distance(x, x * 0, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("shape", [(9, 3, 1), (3, 1024, 1), (3, 5, 48), (3, 17_000, 1)])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_nan_and_inf_stay_in_their_own_vector(dtype, shape, poison):
+    x, dy = normal(shape, dtype), normal(shape, dtype, 1)
+    clean = normalize(x, dy, dtype, 1e-12, "max_norm")
+    x[1, -1, -1] = poison
+    others = np.ones(shape, bool)
+    others[1, :, -1] = False
+    for name, dirty in normalize(x, dy, dtype, 1e-12, "max_norm").items():
+        np.testing.assert_array_equal(dirty[others], clean[name][others])
+        assert not np.isfinite(dirty[1, :, -1]).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 3), (2, 3, 0)])
+def test_empty_tensors(shape):
+    x = np.zeros(shape)
+    launches = EMULATOR and EMULATOR.launches
+    check_normalize(x, "float16", scale=np.ones(shape[1]))
+    check_normalize(x, "float16", scale=2.0)
+    check_distance(np.zeros((0, 3)), np.ones((1, 3)), "float32")
+    check_distance(np.zeros((2, 0)), np.ones((1, 0)), "float32")
+    assert launches == (EMULATOR and EMULATOR.launches)
+    check_normalize(x, "float64", 0.25, norm=True)
+
+
+@emulated_only
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("processors", "max_blocks"), [(1, 2), (132, 2**31 - 1)])
+def test_other_devices(tier, processors, max_blocks):
+    EMULATOR.processors, EMULATOR.max_blocks = processors, max_blocks
+    for shape in TIERS[tier]:
+        x = with_outliers(normal(shape, "float32"), "float32")
+        check_normalize(x, "float32", 0.0, scale=normal(shape[1], "float32"))
+
+
+@emulated_only
+def test_a_failed_launch_is_reported():
+    EMULATOR.max_threads = 32
+    with pytest.raises(CudaError, match="invalid configuration"):
+        check_normalize(np.ones((2, 2, 1)), "float32")
+
+
+def test_a_failed_allocation_is_reported():
+    x = LIBRARY.upload(np.ones(20_000), "float32")
+    fields = normalization_fields("float32", (1, 20_000, 1), 0.0, "max_norm") | {"x": x, "y": x}
+    with pytest.raises(CudaError, match="out of device memory"):
+        LIBRARY.launcher("normalize", fields, lambda size: None)()
+
+
+@pytest.mark.skipif(EMULATOR is not None, reason="too slow to emulate")
+@pytest.mark.parametrize("shape", [(2**21 + 1, 1024, 1), (1, 2**31 + 1024, 1), (1, 4, 2**29 + 256)])
+def test_more_than_two_to_the_31_elements(shape):
+    size, piece = 2 * int(np.prod(shape)), np.full(2**24, 3, np.float16)
+    x = LIBRARY.allocate(size)
+    for offset in range(0, size, piece.nbytes):
+        LIBRARY.copy(x + offset, piece.ctypes.data, min(piece.nbytes, size - offset))
+    LIBRARY.run("normalize", **normalization_fields("float16", shape, 0.0, "max_norm"), x=x, y=x)
+    ends = [LIBRARY.download(x + offset, 1024, "float16") for offset in (0, size - 2048)]
+    LIBRARY.free_all()
+    np.testing.assert_allclose(ends, shape[1] ** -0.5, rtol=1e-3, atol=2.0**-24)

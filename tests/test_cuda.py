@@ -1,0 +1,126 @@
+"""The CUDA kernels on the emulator, and their presence in a library built with CUDA."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import ROOT, check_cross_channel, check_distance, check_l2
+from reference import DTYPES, normal, with_outliers
+from tensorflow.python.framework import kernels
+
+import tf_normops
+from tf_normops._library import ops
+
+EMULATED = ROOT / "bazel-bin/tests/cuda/libemulated.so"
+
+
+def sanitized(*arguments):
+    """Runs Python with the sanitizer runtime that the emulated build was linked to."""
+    assert EMULATED.exists(), "run the tests through `make test`, which builds the emulator"
+    needed = subprocess.run(["ldd", EMULATED], capture_output=True, text=True, check=True).stdout
+    paths = {line.split(".")[0].strip(): line.split()[-2] for line in needed.splitlines()}
+    environment = {
+        "LD_PRELOAD": f"{paths['libasan']} {paths['libstdc++']}",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        "NORMOPS_CUDA_LIBRARY": str(EMULATED),
+        "PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT / 'tests/cuda'}",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "part", ["test_normalization", "test_distance", "not test_normalization and not test_distance"]
+)
+def test_suite_on_the_emulator(part):
+    suite = str(ROOT / "tests/cuda/suite.py")
+    flags = ["-q", "--noconftest", "--capture=no", "-p", "no:cacheprovider"]
+    status, output = sanitized("-m", "pytest", *flags, "-k", part, suite)
+    assert status == 0, output
+
+
+MIRROR = """
+import ctypes, os, sys
+import numpy as np
+from binding import Library
+
+library = Library(os.environ["NORMOPS_CUDA_LIBRARY"])
+results = []
+for library.emulator.reversed in (0, 1):
+    source, out = (library.upload_bytes(np.arange(64, dtype=np.int32)) for _ in range(2))
+    library.call("faulty_mirror", ctypes.c_void_p(source), ctypes.c_void_p(out), int(sys.argv[1]))
+    results.append(library.download(out, 64, "int32"))
+assert (results[0] == results[1]).all(), "the result depends on the order"
+assert (results[0] == np.arange(64)[::-1]).all()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [(1, "depends on the order"), (2, "heap-buffer-overflow"), (3, "diverged at a barrier")],
+    ids=["missing barrier", "read past the end", "divergent barrier"],
+)
+def test_the_emulator_catches(fault, report):
+    assert sanitized("-c", MIRROR, "0")[0] == 0
+    status, output = sanitized("-c", MIRROR, str(fault))
+    assert status != 0
+    assert report in output.replace('"the result depends on the order"', "")
+
+
+def test_gpu_kernels_are_registered_exactly_when_built():
+    built = "NORMOPS_NVCC=/" in (ROOT / ".bazelrc.configured").read_text()
+    assert bool(tf_normops.build_info()["cuda_architectures"]) == built
+    names = [
+        value._tf_api_names[0] for value in vars(ops).values() if hasattr(value, "_tf_api_names")
+    ]
+    by_op = {}
+    for kernel in kernels.get_all_registered_kernels().kernel:
+        if kernel.op.startswith("Normops>"):
+            dtypes = by_op.setdefault(kernel.op, set())
+            if kernel.device_type == "GPU":
+                types = kernel.constraint[0].allowed_values.list.type
+                dtypes.update(tf.as_dtype(number).name for number in types)
+    assert len(by_op) == len({name for name in names if name.startswith("normops_")})
+    assert all(dtypes == (set(DTYPES) if built else set()) for dtypes in by_op.values())
+
+
+def test_the_library_exports_and_borrows_no_cuda_symbol():
+    """TensorFlow exports stubs of the CUDA runtime, to which ours must not bind."""
+    library = ROOT / "tf_normops/libtf_normops.so"
+    symbols = subprocess.run(["nm", "-D", library], capture_output=True, text=True, check=True)
+    rows = [line.split()[-2:] for line in symbols.stdout.splitlines()]
+    assert not [name for _, name in rows if name.lstrip("_").startswith("cuda")]
+    exported = [name for kind, name in rows if kind not in "Uwv"]
+    assert exported
+    assert all(name.startswith("tf_normops_") for name in exported)
+
+
+@pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="TensorFlow sees no GPU")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(70, 64, 1), (2, 50_001, 1), (2, 512, 36), (9, 300, 3)])
+def test_gpu_agrees_with_cpu(dtype, shape):
+    def on_both(step):
+        def run(*arguments):
+            with tf.device("CPU"):
+                on_cpu = step(*arguments)
+            with tf.device("GPU"):
+                on_gpu = step(*arguments)
+            assert "GPU" in on_gpu[0].backing_device
+            for cpu, gpu in zip(on_cpu, on_gpu, strict=True):
+                cpu, gpu = cpu.numpy().astype(float), gpu.numpy().astype(float)
+                tolerance = 1e-2 if "16" in dtype else 1e-4
+                np.testing.assert_allclose(gpu, cpu, tolerance, tolerance * np.abs(cpu).max())
+            return on_gpu
+
+        return run
+
+    x = normal(shape, dtype)
+    check_l2(x, dtype, 1, norm=True, run=on_both)
+    check_cross_channel(with_outliers(x, dtype), dtype, 1, run=on_both)
+    check_distance(x / 8, x[:1] / 4, dtype, difference=True, run=on_both)
