@@ -6,5 +6,8 @@ cc_binary(
         "-Wl,--no-undefined",
     ],
     linkshared = True,
-    deps = ["//cc/kernels"],
+    deps = [
+        "//cc/kernels",
+        "//cc/xla",
+    ],
 )

@@ -1,10 +1,11 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
+WHEEL_DIR ?= dist
 BIN := .venv/bin
 LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo test bench lint format build clean
+.PHONY: demo test bench gpu-check wheel lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
@@ -15,6 +16,13 @@ test: build
 
 bench: build
 	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
+
+# Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py $(GPU_CHECK_FLAGS)
+
+wheel: .venv/.ready
+	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(WHEEL_DIR) .
 
 SOURCES = $(shell find cc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 

@@ -10,7 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SUPPORTED_TENSORFLOW = runpy.run_path("tf_normops/_version.py")["SUPPORTED_TENSORFLOW"]
+ROOT = Path(__file__).resolve().parent.parent
+SUPPORTED_TENSORFLOW = runpy.run_path(str(ROOT / "tf_normops/_version.py"))["SUPPORTED_TENSORFLOW"]
 RELEASE_ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 
 
@@ -99,7 +100,7 @@ def cuda_settings() -> dict[str, str]:
 def main() -> None:
     settings = tensorflow_settings() | cuda_settings()
     lines = [f"common --repo_env={shlex.quote(f'{k}={v}')}\n" for k, v in settings.items()]
-    Path(".bazelrc.configured").write_text("".join(lines))
+    (ROOT / ".bazelrc.configured").write_text("".join(lines))
 
 
 if __name__ == "__main__":

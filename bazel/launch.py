@@ -13,18 +13,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def install_bazel(version: str, prefix: Path) -> None:
+def install_from_conda_forge(package: str, prefix: Path | str) -> None:
     import rattler
 
     async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
-            [f"bazel=={version}"],
+            [package],
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, show_progress=False)
 
-    print(f"Fetching Bazel {version} from conda-forge into {prefix}", file=sys.stderr)
+    print(f"Fetching {package} from conda-forge into {prefix}", file=sys.stderr)
     asyncio.run(install())
 
 
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     prefix = cache / "tf_normops" / f"bazel-{version}"
     installed = prefix / ".installed"  # Written last, so an interrupted install is resumed.
     if not installed.exists():
-        install_bazel(version, prefix)
+        install_from_conda_forge(f"bazel=={version}", prefix)
         installed.touch()
     bazel = prefix / "bin" / "bazel"
     os.execve(bazel, [bazel, *arguments], os.environ | {"JAVA_HOME": str(prefix / "lib" / "jvm")})

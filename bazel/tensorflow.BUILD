@@ -24,3 +24,16 @@ cc_library(
     includes = ["include/external/highway"],
     deps = [":framework_library"],
 )
+
+XLA_INCLUDES = [
+    "include/external/farmhash_archive/src",
+    "include/external/highwayhash",
+]
+
+cc_library(
+    name = "xla",
+    srcs = ["libtensorflow_cc.so.2"],
+    hdrs = glob([folder + "/**" for folder in XLA_INCLUDES]),
+    includes = XLA_INCLUDES,
+    deps = [":framework"],
+)

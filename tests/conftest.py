@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # More threads than a small machine has cores, so that the threaded paths always run.
@@ -15,3 +16,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_keras():
+    import keras  # only now: TensorFlow reads the settings above when it is imported
+
+    keras.utils.set_random_seed(0)
+    yield
+    keras.mixed_precision.set_global_policy("float32")

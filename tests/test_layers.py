@@ -15,13 +15,6 @@ X = normal((16, 6), "float32").astype(np.float32)
 TARGET = np.full((16, 1), 0.5, np.float32)
 
 
-@pytest.fixture(autouse=True)
-def fresh_keras():
-    keras.utils.set_random_seed(0)
-    yield
-    keras.mixed_precision.set_global_policy("float32")
-
-
 def trunk():
     return [keras.layers.Dense(8), CrossChannelNormalization(), keras.layers.Dense(4)]
 

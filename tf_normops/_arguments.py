@@ -75,6 +75,35 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+def is_variable(value: Any) -> bool:
+    """Whether an axis or epsilon is, or holds, a tensor whose value only a run will tell."""
+    if isinstance(value, list | tuple):
+        return any(map(is_variable, value))
+    return isinstance(value, keras.Variable) or bool(
+        tf.is_tensor(value) and tf.get_static_value(value) is None
+    )
+
+
+def epsilon_or_tensor(function: str, value: Any) -> float | tf.Tensor:
+    if type(value) is float or not is_variable(value):
+        return epsilon(function, value)
+    value = float_tensor(function, "epsilon", value)
+    if not value.shape.is_compatible_with([]):
+        raise ValueError(f"{function}: epsilon has shape {value.shape}, but must be a scalar")
+    message = [f"{function}: epsilon must be a finite number >= 0, but is", value]
+    with tf.control_dependencies(
+        [tf.debugging.Assert((value >= 0) & tf.math.is_finite(value), message)]
+    ):
+        return tf.cast(tf.identity(value), COMPUTE_DTYPES[value.dtype])
+
+
+def axis_tensor(function: str, value: Any) -> tf.Tensor:
+    value = tensor(function, value)
+    if not value.dtype.is_integer:
+        raise TypeError(f"{function}: axis has dtype {value.dtype.name}, but must be an integer")
+    return tf.cast(value, tf.int32)
+
+
 def epsilon(function: str, value: Any) -> float:
     if type(value) is not float:
         value = _plain(value)

@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops import _arguments
+from tf_normops import _arguments, _stock
 from tf_normops._library import ops
+from tf_normops._portable import use_stock_ops
 
 
 @tf.autograph.experimental.do_not_convert
@@ -37,6 +38,9 @@ def squared_distance_as(
     """The distances in `dtype`, which may be float32 beside 16-bit inputs, then any difference."""
     if x.shape.rank is not None and y.shape.rank is not None:
         row_count("squared_l2_distance", tuple(x.shape), tuple(y.shape))
+    if use_stock_ops():
+        with tf.name_scope(name or "squared_l2_distance"):
+            return list(_stock.squared_l2_distance(x, y, dtype))[: 2 if with_difference else 1]
     out, differences = ops.normops_squared_l2_distance(
         x, y, int(bool(with_difference)), dtype, name=name
     )

@@ -1,7 +1,8 @@
-"""The gradients of the forward ops: one fused op each."""
+"""The gradients: a fused op for each forward op, and stock ops from the second derivative on."""
 
 import tensorflow as tf
 
+from tf_normops._definitions import WANTED_ATTRS, definition, pull_back
 from tf_normops._library import ops
 
 Gradients = list[tf.Tensor | None]
@@ -34,3 +35,11 @@ def _cross_channel_norm(op: tf.Operation, dy: tf.Tensor) -> Gradients:
 def _squared_l2_distance(op: tf.Operation, dout: tf.Tensor, *ddifference: tf.Tensor) -> Gradients:
     gradients = ops.normops_squared_l2_distance_grad(*op.inputs, dout, ddifference, *_wanted(op))
     return [found[0] if found else None for found in gradients]
+
+
+def _of_gradient_op(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
+    return pull_back(definition(op.type, op.get_attr), op.inputs, gradients)
+
+
+for _forward_type in WANTED_ATTRS:
+    tf.RegisterGradient(_forward_type + "Grad")(_of_gradient_op)

@@ -1,20 +1,23 @@
 """l2_normalize and cross_channel_norm."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_normops import _arguments
+from tf_normops import _arguments, _stock
 from tf_normops._arguments import COMPUTE_DTYPES
 from tf_normops._library import ops
+from tf_normops._portable import in_portable_scope, use_stock_ops
+
+Axes: TypeAlias = list[int] | tf.Tensor | None
 
 
 @tf.autograph.experimental.do_not_convert
 def l2_normalize(
     x: Any,
-    axis: int | Sequence[int] | None = -1,
-    epsilon: float = 1e-12,
+    axis: int | Sequence[int] | tf.Tensor | None = -1,
+    epsilon: float | tf.Tensor = 1e-12,
     *,
     epsilon_mode: str = "max_squared",
     return_norm: bool = False,
@@ -23,7 +26,7 @@ def l2_normalize(
     """Divides each vector along `axis` by its Euclidean norm: `y = x / d`.
 
     Args:
-        x: float16, bfloat16, float32 or float64, of any rank.
+        x: float16, bfloat16, float32, float64, complex64 or complex128, of any rank.
         axis: An int, a sequence of ints, or None for all. Unlike `tf.math.l2_normalize`, the
             default is the last axis.
         epsilon: Keeps `d` from 0. Finite and not negative.
@@ -33,21 +36,67 @@ def l2_normalize(
         name: A name for the operation.
 
     Returns:
-        `y`, or `(y, d)`. `d` keeps the reduced axes as 1, and is float32 for 16-bit `x`.
+        `y`, or `(y, d)`. `d` keeps the reduced axes as 1, is real, and is float32 for 16-bit `x`.
     """
     function = "l2_normalize"
-    x = _arguments.float_tensor(function, "x", x)
+    x = _arguments.tensor(function, x)
     mode = _arguments.epsilon_mode(function, epsilon_mode)
-    attrs = (
-        repr(_arguments.epsilon(function, epsilon)),
-        mode,
-        [COMPUTE_DTYPES[x.dtype]] if return_norm else [],
-    )
+    epsilon = _arguments.epsilon_or_tensor(function, epsilon)
+    axes: Axes
     if type(axis) is int:
-        axes: list[int] | None = [_arguments.axis(function, axis, x.shape)]
+        axes = [_arguments.axis(function, axis, x.shape)]
+    elif _arguments.is_variable(axis):
+        axes = _arguments.axis_tensor(function, axis)
     else:
         axes = _arguments.axes(function, axis, x.shape)
 
+    if x.dtype in COMPUTE_DTYPES or not x.dtype.is_complex:
+        x = _arguments.float_tensor(function, "x", x)
+        y, norms = _normalize_real(x, axes, epsilon, mode, return_norm, name)
+    else:
+        with tf.name_scope(name or function):
+            # The real and imaginary parts are one more axis to normalise over.
+            parts = tf.stack([tf.math.real(x), tf.math.imag(x)], -1)
+            y, norms = _normalize_real(
+                parts, _with_last_axis(axes, x), epsilon, mode, return_norm, None
+            )
+            y, norms = tf.complex(y[..., 0], y[..., 1]), [norm[..., 0] for norm in norms]
+    return (y, norms[0]) if return_norm else y
+
+
+def _with_last_axis(axes: Axes, x: tf.Tensor) -> Axes:
+    """The same axes of x once it has a new last axis, and that one."""
+    if axes is None:
+        return None
+    if not isinstance(axes, list):
+        return tf.concat([tf.reshape(axes - tf.cast(axes < 0, tf.int32), [-1]), [-1]], 0)
+    if x.shape.rank is None:
+        return sorted([*(axis - (axis < 0) for axis in axes), -1])
+    return [*(axis % x.shape.rank for axis in axes), x.shape.rank]
+
+
+def _normalize_real(
+    x: tf.Tensor,
+    axes: Axes,
+    epsilon: float | tf.Tensor,
+    mode: str,
+    with_norm: bool,
+    name: str | None,
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """y, and a list of the norm if that is wanted."""
+    function = "l2_normalize"
+    if not isinstance(epsilon, float) or isinstance(axes, tf.Tensor) or use_stock_ops():
+        with tf.name_scope(name or function):
+            if (
+                in_portable_scope()
+                and not with_norm
+                and _stock.is_litert_builtin(x, axes, epsilon, mode)
+            ):
+                return tf.math.l2_normalize(x, -1, epsilon), []
+            y, norm = _stock.l2_normalize(x, axes, epsilon, mode)
+            return y, [norm] if with_norm else []
+
+    attrs = repr(epsilon), mode, [COMPUTE_DTYPES[x.dtype]] if with_norm else []
     if axes is None:
         y, norms = ops.normops_l2_normalize(x, 0, -1, *attrs, name=name)
     elif _adjacent(axes):
@@ -59,7 +108,7 @@ def l2_normalize(
             back = tf.math.invert_permutation(order)
             y, norms = tf.transpose(y, back), [tf.transpose(norm, back) for norm in norms]
             y.set_shape(x.shape)
-    return (y, norms[0]) if return_norm else y
+    return y, norms
 
 
 def _adjacent(axes: list[int]) -> bool:
@@ -86,8 +135,8 @@ def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
 def cross_channel_norm(
     x: Any,
     scale: Any,
-    axis: int = -1,
-    epsilon: float = 1e-6,
+    axis: int | tf.Tensor = -1,
+    epsilon: float | tf.Tensor = 1e-6,
     *,
     epsilon_mode: str = "add_squared",
     name: str | None = None,
@@ -109,8 +158,15 @@ def cross_channel_norm(
     function = "cross_channel_norm"
     x = _arguments.float_tensor(function, "x", x)
     shape = x.shape
-    axis = _arguments.axis(function, axis, shape)
-    epsilon = _arguments.epsilon(function, epsilon)
+    if (
+        type(axis) is not int
+        and not isinstance(axis, list | tuple)
+        and _arguments.is_variable(axis)
+    ):
+        axis = tf.ensure_shape(_arguments.axis_tensor(function, axis), [])
+    else:
+        axis = _arguments.axis(function, axis, shape)
+    epsilon = _arguments.epsilon_or_tensor(function, epsilon)
     mode = _arguments.epsilon_mode(function, epsilon_mode)
 
     compute_dtype = COMPUTE_DTYPES[x.dtype]
@@ -123,10 +179,13 @@ def cross_channel_norm(
                 f"must be {allowed}"
             )
         scale = tf.cast(scale, compute_dtype)
-    channels = None if shape.rank is None else shape[axis]
+    channels = shape[axis] if shape.rank is not None and isinstance(axis, int) else None
     if scale.shape.rank != 0 and not scale.shape.is_compatible_with([channels]):
         raise ValueError(
             f"{function}: scale has shape {scale.shape}, but must have shape () or ({channels},), "
             f"to match axis {axis} of x with shape {shape}"
         )
+    if not isinstance(epsilon, float) or not isinstance(axis, int) or use_stock_ops():
+        with tf.name_scope(name or function):
+            return _stock.cross_channel_norm(x, scale, axis, epsilon, mode)
     return ops.normops_cross_channel_norm(x, scale, axis, repr(epsilon), mode, name=name)

@@ -32,6 +32,7 @@ normops_library(
     textual_hdrs = glob(["*.cc"]),
     visibility = [
         "//cc/kernels:__pkg__",
+        "//cc/xla:__pkg__",
     ],
     deps = [
         "//cc/core",

@@ -168,7 +168,10 @@ class WideSum {
     }
   }
 
-  HWY_INLINE void Clear() { halves_[0] = halves_[kHalves - 1] = hn::Zero(D()); }
+  HWY_INLINE void Clear() {
+    halves_[0] = hn::Zero(D());
+    halves_[kHalves - 1] = hn::Zero(D());
+  }
 
   HWY_INLINE Vec<F> Lanes() const {
     if constexpr (kHalves == 1) {

@@ -4,7 +4,10 @@ normops_library(
     name = "ops",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//cc/kernels:__pkg__"],
+    visibility = [
+        "//cc/kernels:__pkg__",
+        "//cc/xla:__pkg__",
+    ],
     deps = [
         "//cc/core",
         "@tensorflow//:framework",

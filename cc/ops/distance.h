@@ -9,6 +9,7 @@ namespace normops {
 class RowDistanceSignature {
  public:
   static constexpr int kReusableInput = -1;
+  static constexpr bool kFlattensRows = true;
 
  protected:
   explicit RowDistanceSignature(const char* function) : function_(function) {}

@@ -9,6 +9,9 @@
 namespace normops {
 
 class NormalizationSignature {
+ public:
+  static constexpr bool kFlattensRows = false;
+
  protected:
   struct AxisRange {
     int begin, end;
@@ -35,7 +38,7 @@ class NormalizationSignature {
   int64_t axis_, num_axes_ = 1;
 };
 
-class L2Normalize : NormalizationSignature {
+class L2Normalize : public NormalizationSignature {
  public:
   static constexpr char kOp[] = "Normops>L2Normalize";
   static constexpr int kReusableInput = 0;
@@ -46,7 +49,7 @@ class L2Normalize : NormalizationSignature {
   NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
 };
 
-class L2NormalizeGrad : NormalizationSignature {
+class L2NormalizeGrad : public NormalizationSignature {
  public:
   static constexpr char kOp[] = "Normops>L2NormalizeGrad";
   static constexpr int kReusableInput = 1;
@@ -57,7 +60,7 @@ class L2NormalizeGrad : NormalizationSignature {
   NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
 };
 
-class CrossChannelNorm : NormalizationSignature {
+class CrossChannelNorm : public NormalizationSignature {
  public:
   static constexpr char kOp[] = "Normops>CrossChannelNorm";
   static constexpr int kReusableInput = 0;
@@ -68,7 +71,7 @@ class CrossChannelNorm : NormalizationSignature {
   NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
 };
 
-class CrossChannelNormGrad : NormalizationSignature {
+class CrossChannelNormGrad : public NormalizationSignature {
  public:
   static constexpr char kOp[] = "Normops>CrossChannelNormGrad";
   static constexpr int kReusableInput = 2;

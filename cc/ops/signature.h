@@ -1,8 +1,9 @@
-// A *signature* is all that is known of an op apart from its maths. It is a small trivially
-// copyable class that holds the op's attributes and has these members:
+// A *signature* is all that is known of an op apart from its maths. It is a small
+// class that holds the op's attributes and has these members:
 //
 //   kOp                    the registered name
 //   kReusableInput         the input whose buffer output 0 may take over, or -1
+//   kFlattensRows          whether inputs of different shapes meet as (rows, everything else)
 //   ReadAttrs(attrs)       checks and keeps the attributes
 //   OutputShapes(inputs)   checks the input shapes as far as they are known
 //   Bind(inputs, buffers)  the arguments of a back end, given shapes that have passed that check

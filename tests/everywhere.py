@@ -1,0 +1,67 @@
+"""Every public op, as the tests of "works wherever a stock op works" take it.
+
+A new op gets a line here, and so meets that whole list.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import pytest
+import tensorflow as tf
+from harness import tensor
+from reference import normal
+
+import tf_normops
+from tf_normops import layers
+
+
+class Op(NamedTuple):
+    function: Callable  # returns one tensor
+    shapes: list[tuple[int, ...]]
+
+    def inputs(self, dtype="float64", batch=(), seed=0):
+        return [
+            tensor(normal((*batch, *shape), dtype, seed + i), dtype)
+            for i, shape in enumerate(self.shapes)
+        ]
+
+
+def _joined(outputs):
+    return tf.concat([tf.reshape(tf.cast(item, outputs[0].dtype), [-1]) for item in outputs], 0)
+
+
+OPS = {
+    "l2_normalize": Op(tf_normops.l2_normalize, [(3, 4)]),
+    "l2_normalize of all": Op(lambda x: tf_normops.l2_normalize(x, None, 0.0), [(3, 2)]),
+    "l2_normalize with norm": Op(
+        lambda x: _joined(
+            tf_normops.l2_normalize(x, [0, 2], 2.0, epsilon_mode="max_norm", return_norm=True)
+        ),
+        [(2, 3, 2)],
+    ),
+    "cross_channel_norm": Op(lambda x, s: tf_normops.cross_channel_norm(x, s, 1), [(2, 3, 2), (3,)]),
+    "cross_channel_norm shared": Op(tf_normops.cross_channel_norm, [(2, 3), ()]),
+    "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)]),
+    "squared_l2_distance broadcast": Op(
+        lambda x, y: _joined(tf_normops.squared_l2_distance(x, y, return_difference=True)),
+        [(1, 4), (3, 4)],
+    ),
+}
+every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+
+
+def model_of_every_layer():
+    """Takes (batch, 4, 3) and gives (batch, 1)."""
+    x = keras.Input((4, 3))
+    left = layers.CrossChannelNormalization(scale_initializer=2.0)(keras.layers.Dense(5)(x))
+    right = layers.CrossChannelNormalization(1, channel_shared=True)(keras.layers.Dense(5)(x))
+    pair = [layers.L2Normalization()(left), layers.L2Normalization([1, 2], 0.5, "max_norm")(right)]
+    return keras.Model(x, layers.SquaredL2Distance()(pair))
+
+
+def custom_ops(concrete):
+    """The types of our ops in a traced function, nested functions included."""
+    graph = concrete.graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    return {node.op for node in nodes if node.op.startswith("Normops>")}

@@ -1,0 +1,140 @@
+"""The stock-op forms: what they compute, when they are used, and what can be exported."""
+
+import re
+import threading
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from everywhere import custom_ops, every_op, model_of_every_layer
+from harness import ROOT, check_cross_channel, check_l2, run_python, with_gradients
+from reference import DTYPES, MODES, normal, with_outliers
+
+import tf_normops
+from tf_normops import _portable
+
+
+@every_op
+@pytest.mark.parametrize("known_rank", [True, False])
+def test_same_values_and_gradients_from_stock_ops(op, known_rank):
+    inputs = op.inputs()
+    upstream = [op.function(*inputs) + 1]
+    specs = [tf.TensorSpec(item.shape if known_rank else None, item.dtype) for item in inputs]
+    function = tf.function(lambda *inputs: op.function(*inputs), specs)
+    expected = with_gradients(function, inputs, upstream)
+    with tf_normops.portable():
+        assert not custom_ops(function.get_concrete_function())
+        results = with_gradients(function, inputs, upstream)
+    assert custom_ops(function.get_concrete_function())
+    for result, value in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, value, 1e-10, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("epsilon", [0.0, 1e-12])
+def test_stock_forms_keep_range_and_the_zero_vector(dtype, mode, epsilon):
+    x = with_outliers(normal((7, 5, 2), dtype), dtype)
+    with tf_normops.portable():
+        check_l2(x, dtype, 1, epsilon, mode)
+        check_cross_channel(x, dtype, 1, epsilon, mode)
+
+
+def test_portable_holds_for_its_own_thread_only():
+    found = []
+
+    def trace():
+        function = tf.function(tf_normops.l2_normalize)
+        found.append(custom_ops(function.get_concrete_function(tf.TensorSpec([2]))))
+
+    with tf_normops.portable():
+        thread = threading.Thread(target=trace)
+        thread.start()
+        thread.join()
+    assert found == [{"Normops>L2Normalize"}]
+
+
+@pytest.mark.parametrize(
+    ("device", "architectures", "falls_back"),
+    [("GPU", [], True), ("TPU", ["sm_90"], True), ("GPU", ["sm_90"], False)],
+)
+def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back):
+    model = model_of_every_layer()
+    model.compile("sgd", "mse", jit_compile=True)
+    devices = [*tf.config.list_logical_devices(), tf.config.LogicalDevice("/pretend", device)]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda *_: devices)
+    monkeypatch.setattr(_portable, "build_info", lambda: {"cuda_architectures": architectures})
+    _portable._say_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        history = model.fit(normal((8, 4, 3), "float32"), np.zeros(8), epochs=2, verbose=0).history
+        concrete = tf.function(model).get_concrete_function(tf.TensorSpec((2, 4, 3)))
+    assert history["loss"][1] < history["loss"][0]
+    assert bool(custom_ops(concrete)) != falls_back
+    assert sum(f"no kernels for the {device}" in str(w.message) for w in caught) == falls_back
+
+
+def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch):
+    """Each export runs here on a trained model, and each use of one in a process of its own."""
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    assert len(snippets) == 8
+    model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
+    model.compile("sgd", "mse")
+    model.fit(x, np.zeros(8), verbose=0)
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", x=x, y=model.predict(x, verbose=0))
+    for export, use in zip(snippets[::2], snippets[1::2], strict=True):
+        exec(export, {"model": model, "tf_normops": tf_normops})
+        run_python(
+            "import sys, numpy as np\ndata = np.load('data.npz')\nx = data['x']\n"
+            f"{use}np.testing.assert_allclose(y, data['y'], 1e-5)\n"
+            f"assert ('tf_normops' in sys.modules) != {'portable' in export}"
+        )
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "expected", "builtin"),
+    [
+        ([[3, 4]], {}, [[0.6, 0.8]], True),
+        ([[3], [4]], {"axis": None}, [[0.6], [0.8]], False),
+        ([[3], [4]], {"axis": 0}, [[0.6], [0.8]], False),
+        ([[0.003, 0.004]], {"epsilon": 1e-4}, [[0.3, 0.4]], False),
+        ([[3e-7, 4e-7]], {"epsilon_mode": "max_norm"}, [[0.6, 0.8]], False),
+        ([[[[[3, 4]]]]], {}, [[[[[0.6, 0.8]]]]], False),
+    ],
+)
+def test_litert_uses_its_builtin_only_where_that_is_right(tmp_path, x, options, expected, builtin):
+    shape = np.shape(x)
+    model = keras.Sequential(
+        [keras.Input(shape[1:], shape[0]), tf_normops.layers.L2Normalization(**options)]
+    )
+    with tf_normops.portable():
+        model.export(tmp_path / "model.tflite", format="litert", verbose=False)
+    used = run_python(
+        f"""
+        import sys
+        import numpy as np
+        from ai_edge_litert.interpreter import Interpreter
+
+        interpreter = Interpreter(sys.argv[1])
+        print(*(op["op_name"] for op in interpreter._get_ops_details()))
+        runner = interpreter.get_signature_runner()
+        (y,) = runner(**dict.fromkeys(runner.get_input_details(), np.float32({x}))).values()
+        np.testing.assert_allclose(y, {expected}, 1e-6)
+        """,
+        tmp_path / "model.tflite",
+    ).split()
+    assert used == ["L2_NORMALIZATION"] if builtin else "L2_NORMALIZATION" not in used
+
+
+def test_a_module_that_was_traced_and_saved_before(tmp_path):
+    module = tf.Module()
+    module.call = tf.function(lambda x: tf_normops.l2_normalize(x, 0))
+    module.call(tf.ones(2))
+    tf.saved_model.save(module, tmp_path / "fused")
+    with tf_normops.portable():
+        tf.saved_model.save(module, tmp_path / "portable")
+    assert b"Normops>" in (tmp_path / "fused/saved_model.pb").read_bytes()
+    assert b"Normops>" not in (tmp_path / "portable/saved_model.pb").read_bytes()

@@ -1,0 +1,74 @@
+"""Models stored by earlier releases still load, and give the outputs they gave then.
+
+Never change a folder of tests/stored. To add one for a release: python tests/test_stored_models.py
+"""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from everywhere import OPS, model_of_every_layer
+from reference import normal
+
+import tf_normops
+
+STORED = Path(__file__).with_name("stored")
+every_release = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda f: f.name)
+
+
+def every_op_with_gradients():
+    results = {}
+    for name, op in OPS.items():
+        inputs = op.inputs("float32")
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            output = op.function(*inputs)
+        for i, result in enumerate([output, *tape.gradient(output, inputs, output + 1)]):
+            results[f"{name} {i}"] = result
+    return results
+
+
+def store(folder):
+    folder.mkdir()
+    keras.utils.set_random_seed(0)
+    model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
+    model.compile("sgd", "mse")
+    model.fit(x, np.zeros(8), verbose=0)
+    model.save(folder / "model.keras")
+    module = tf.Module()
+    module.run = tf.function(every_op_with_gradients, [])
+    tf.saved_model.save(module, folder / "saved_model")
+    np.savez(folder / "expected.npz", x=x, y=model(x), **module.run())
+
+
+@every_release
+def test_keras_file(folder):
+    expected = np.load(folder / "expected.npz")
+    model = keras.saving.load_model(folder / "model.keras")
+    np.testing.assert_allclose(model(expected["x"]), expected["y"], 1e-5)
+
+
+@every_release
+def test_saved_model(folder):
+    expected, loaded = np.load(folder / "expected.npz"), tf.saved_model.load(folder / "saved_model")
+    results = loaded.run()
+    assert set(results) == set(expected) - {"x", "y"}
+    for name, result in results.items():
+        np.testing.assert_allclose(result, expected[name], 1e-5, 1e-5)
+
+
+def test_every_op_and_layer_is_stored():
+    from tensorflow.python.framework import kernels
+
+    graphs = b"".join(path.read_bytes() for path in STORED.glob("*/saved_model/saved_model.pb"))
+    names = {kernel.op for kernel in kernels.get_all_registered_kernels().kernel}
+    assert not [name for name in names if name.startswith("Normops>") and name.encode() not in graphs]
+    models = map(keras.saving.load_model, STORED.glob("*/model.keras"))
+    stored = {type(layer).__name__ for model in models for layer in model.layers}
+    assert stored >= set(tf_normops.layers.__all__)
+
+
+if __name__ == "__main__":
+    store(STORED / tf_normops.__version__)

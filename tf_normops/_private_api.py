@@ -1,0 +1,76 @@
+"""All that uses TensorFlow's private Python API, which the pin to one minor version keeps stable.
+
+It lets tf.vectorized_map and Jacobians batch our ops, and tf.function notice portable().
+"""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.ops.parallel_for import pfor
+
+from tf_normops._definitions import WANTED_ATTRS, Tensors, definition
+from tf_normops._portable import in_portable_scope
+
+
+def _through_kernel(batch: Any) -> Tensors | None:
+    """The op with a batch axis in front, where its kernel can take that."""
+    op_type: str = batch.op_type
+    if op_type.startswith("Normops>L2Normalize"):
+        batched = range(batch.num_inputs)
+    elif op_type.startswith("Normops>CrossChannelNorm"):
+        # The kernels have one scale for all examples, and sum its gradient over them.
+        if batch.input(1).is_stacked or (op_type.endswith("Grad") and batch.get_attr("num_dscale")):
+            return None
+        batched = range(0, batch.num_inputs, 2)
+    else:
+        return None
+    batch.stack_inputs(list(batched))
+    attrs = dict(batch.op.node_def.attr)
+    if attrs["axis"].i >= 0:
+        attrs["axis"] = tf.compat.v1.AttrValue(i=attrs["axis"].i + 1)
+    op = tf.compat.v1.get_default_graph().create_op(
+        op_type,
+        [item.t for item in batch.inputs],
+        [output.dtype for output in batch.outputs],
+        attrs={name: value for name, value in attrs.items() if not name.startswith("_")},
+    )
+    tf.__internal__.record_gradient(op_type, op.inputs, _recorded_attrs(op), op.outputs)
+    return list(op.outputs)
+
+
+def _recorded_attrs(op: tf.Operation) -> tuple[Any, ...]:
+    return tuple(item for attr in op.op_def.attr for item in (attr.name, op.get_attr(attr.name)))
+
+
+def _through_definition(batch: Any) -> Tensors:
+    function = definition(batch.op_type, batch.get_attr)
+
+    def one_example(stacked: Tensors) -> Tensors:
+        remaining = iter(stacked)
+        return list(function(*(next(remaining) if i.is_stacked else i.t for i in batch.inputs)))
+
+    stacked = [item.t for item in batch.inputs if item.is_stacked]
+    return list(tf.vectorized_map(one_example, stacked, fallback_to_while_loop=False))
+
+
+def _vectorize(batch: Any) -> list[Any]:
+    outputs = _through_kernel(batch) or _through_definition(batch)
+    return [pfor.wrap(output, True) for output in outputs]
+
+
+for _forward_type in WANTED_ATTRS:
+    pfor.RegisterPFor(_forward_type)(_vectorize)
+    pfor.RegisterPFor(_forward_type + "Grad")(_vectorize)
+
+
+_make_function_context = function_context.make_function_context
+
+
+def _make_context_with_portability(*args: Any, **kwargs: Any) -> Any:
+    """The key under which tf.function caches a trace. Outside portable() it is TensorFlow's own."""
+    key = _make_function_context(*args, **kwargs)
+    return key._replace(context=(key.context, "portable")) if in_portable_scope() else key
+
+
+function_context.make_function_context = _make_context_with_portability
