@@ -95,7 +95,9 @@ def peer(function: Callable[..., torch.Tensor], inputs: Tensors, upstream: torch
     ]
 
 
-def measure(library: Library, op: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> None:
+def measure(
+    library: Library, op: str, shape: tuple[int, ...], dtype: torch.dtype, device: str
+) -> None:
     def random(*sizes: int) -> torch.Tensor:
         return torch.randn(sizes, device=device, dtype=dtype)
 

@@ -40,7 +40,9 @@ OPS = {
         ),
         [(2, 3, 2)],
     ),
-    "cross_channel_norm": Op(lambda x, s: tf_normops.cross_channel_norm(x, s, 1), [(2, 3, 2), (3,)]),
+    "cross_channel_norm": Op(
+        lambda x, s: tf_normops.cross_channel_norm(x, s, 1), [(2, 3, 2), (3,)]
+    ),
     "cross_channel_norm shared": Op(tf_normops.cross_channel_norm, [(2, 3), ()]),
     "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)]),
     "squared_l2_distance broadcast": Op(

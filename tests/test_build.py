@@ -34,7 +34,9 @@ def test_another_tensorflow_is_refused_before_the_library_is_opened():
         assert "libtf_normops" not in open("/proc/self/maps").read()
         """
     )
-    assert re.search(r"built for TensorFlow 2\.22,.* 2\.220\.1 .*pip install 'tensorflow==", message)
+    assert re.search(
+        r"built for TensorFlow 2\.22,.* 2\.220\.1 .*pip install 'tensorflow==", message
+    )
 
 
 @pytest.fixture

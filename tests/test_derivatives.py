@@ -92,7 +92,9 @@ def test_vectorized_map_over_each_choice_of_inputs(op, differentiate):
 @every_op
 def test_gradient_through_vectorized_map(op):
     def mapped(*inputs):
-        return tf.vectorized_map(lambda row: op.function(*row), inputs, fallback_to_while_loop=False)
+        return tf.vectorized_map(
+            lambda row: op.function(*row), inputs, fallback_to_while_loop=False
+        )
 
     def looped(*inputs):
         return tf.stack([op.function(*(item[i] for item in inputs)) for i in range(2)])

@@ -20,7 +20,9 @@ import tf_normops
 @pytest.mark.parametrize("variable_axis", [False, True])
 def test_complex(dtype, axis, variable_axis):
     x, dy = (
-        tf.constant(normal((2, 3, 4), "float32", seed) + 1j * normal((2, 3, 4), "float32", 9), dtype)
+        tf.constant(
+            normal((2, 3, 4), "float32", seed) + 1j * normal((2, 3, 4), "float32", 9), dtype
+        )
         for seed in (0, 1)
     )
     given = tf.Variable(axis) if variable_axis and axis is not None else axis
@@ -71,7 +73,9 @@ def test_from_many_threads_at_once():
     def work(seed):
         x = tf.constant(normal((300, 700), "float32", seed), tf.float32)
         y = tf_normops.cross_channel_norm(x, x[0])
-        return with_gradients(tf_normops.squared_l2_distance, [tf_normops.l2_normalize(x), y], [x[:, :1]])
+        return with_gradients(
+            tf_normops.squared_l2_distance, [tf_normops.l2_normalize(x), y], [x[:, :1]]
+        )
 
     with ThreadPoolExecutor(8) as pool:
         for seed, results in enumerate(pool.map(work, range(32))):
@@ -125,7 +129,10 @@ def test_mirrored_strategy():
 
 
 def test_multi_worker_mirrored_strategy():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
         cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (one, two)]}
 
     def worker(index):

@@ -83,7 +83,7 @@ def test_takes_whatever_converts_to_a_tensor(convert):
     np.testing.assert_allclose(tf_normops.l2_normalize(x), [[0.6, 0.8]], 1e-6)
     np.testing.assert_allclose(tf_normops.cross_channel_norm(x, 10), [[6, 8]], 1e-6)
     np.testing.assert_array_equal(tf_normops.squared_l2_distance(x, [[0, 0]]), [[25]])
-    np.testing.assert_array_equal(tf_normops.squared_l2_distance([[0, 0]], x), [[25]])
+    np.testing.assert_array_equal(tf_normops.squared_l2_distance([[0.0, 0.0]], x), [[25]])
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def test_every_op_and_layer_is_stored():
 
     graphs = b"".join(path.read_bytes() for path in STORED.glob("*/saved_model/saved_model.pb"))
     names = {kernel.op for kernel in kernels.get_all_registered_kernels().kernel}
-    assert not [name for name in names if name.startswith("Normops>") and name.encode() not in graphs]
+    assert not [
+        name for name in names if name.startswith("Normops>") and name.encode() not in graphs
+    ]
     models = map(keras.saving.load_model, STORED.glob("*/model.keras"))
     stored = {type(layer).__name__ for model in models for layer in model.layers}
     assert stored >= set(tf_normops.layers.__all__)

@@ -24,7 +24,8 @@ def test_same_bits_as_without_xla(op, dtype):
     results = with_gradients(op.function, inputs, upstream, compiled)
     for result, value in zip(results, expected, strict=True):
         np.testing.assert_array_equal(result, value)
-    assert "Normops>" in compiled(op.function).experimental_get_compiler_ir(*inputs)("optimized_hlo")
+    function = compiled(lambda *inputs: op.function(*inputs))
+    assert "Normops>" in function.experimental_get_compiler_ir(*inputs)("optimized_hlo")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -33,7 +33,9 @@ def build(folder, emulate):
 
     def compile_one(source):
         target = folder / f"{source.name}.o"
-        subprocess.run([*compiler, "-std=c++17", f"-I{ROOT}", "-c", source, "-o", target], check=True)
+        subprocess.run(
+            [*compiler, "-std=c++17", f"-I{ROOT}", "-c", source, "-o", target], check=True
+        )
         return target
 
     with ThreadPoolExecutor() as pool:
