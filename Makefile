@@ -5,17 +5,21 @@ BIN := .venv/bin
 LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo test bench gpu-check wheel lint format build clean
+.PHONY: demo demo-triplet test bench gpu-check wheel lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
+
+demo-triplet: build
+	$(BIN)/python examples/triplet_digits.py
 
 test: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
 
-bench: build
+bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.pairwise
 
 # Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.
 gpu-check:
@@ -47,6 +51,10 @@ build: .venv/.ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+.venv/.peers: .venv/.ready
+	$(BIN)/python -m pip install --quiet --group peers
 	touch $@
 
 clean:

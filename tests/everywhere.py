@@ -19,6 +19,7 @@ from tf_normops import layers
 class Op(NamedTuple):
     function: Callable  # returns one tensor
     shapes: list[tuple[int, ...]]
+    gradient_has_stock_sums: bool = False
 
     def inputs(self, dtype="float64", batch=(), seed=0):
         return [
@@ -49,6 +50,20 @@ OPS = {
         lambda x, y: _joined(tf_normops.squared_l2_distance(x, y, return_difference=True)),
         [(1, 4), (3, 4)],
     ),
+    "l2_distance": Op(tf_normops.l2_distance, [(3, 4), (1, 4)]),
+    "cosine_similarity": Op(
+        lambda x, y: tf_normops.cosine_similarity(x, y, 1), [(2, 3, 2), (3, 1)], True
+    ),
+    "pairwise_distance": Op(tf_normops.pairwise_distance, [(2, 2, 3), (3, 3)], True),
+    "pairwise_distance cosine": Op(
+        lambda x: tf_normops.pairwise_distance(x, metric="cosine"), [(3, 10)]
+    ),
+    "nearest_neighbors": Op(
+        lambda x, y: tf_normops.nearest_neighbors(x, y, 2)[0], [(2, 2), (5, 2)], True
+    ),
+    "nearest_neighbors of themselves": Op(
+        lambda x: tf_normops.nearest_neighbors(x, None, 2, "sqeuclidean")[0], [(4, 3)]
+    ),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
@@ -59,7 +74,8 @@ def model_of_every_layer():
     left = layers.CrossChannelNormalization(scale_initializer=2.0)(keras.layers.Dense(5)(x))
     right = layers.CrossChannelNormalization(1, channel_shared=True)(keras.layers.Dense(5)(x))
     pair = [layers.L2Normalization()(left), layers.L2Normalization([1, 2], 0.5, "max_norm")(right)]
-    return keras.Model(x, layers.SquaredL2Distance()(pair))
+    cosines = keras.layers.Dense(1)(layers.CosineSimilarity()([left, right]))
+    return keras.Model(x, layers.SquaredL2Distance()(pair) + layers.L2Distance()(pair) + cosines)
 
 
 def custom_ops(concrete):

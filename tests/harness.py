@@ -107,6 +107,29 @@ def check_distance(x, y, dtype, difference=False, run=eagerly):
     reference.check_all(run_distance(x, y, dout, dtype, ddifference, run), truths, dtype)
 
 
+def check_root_distance(x, y, dtype, run=eagerly):
+    x, y = stored(x, dtype), stored(y, dtype)
+    dout = normal((len(y) if len(x) == 1 else len(x), 1), dtype, 2)
+    inputs = [tensor(x, dtype), tensor(y, dtype)]
+    results = with_gradients(tf_normops.l2_distance, inputs, [tensor(dout, dtype)], run)
+    named = dict(zip(["out", "dx", "dy"], results, strict=True))
+    reference.check_all(named, reference.root_distance(x, y, dout), dtype)
+
+
+def check_cosine(x, y, dtype, axis=-1, epsilon=1e-12, run=eagerly):
+    x, y = stored(x, dtype), stored(y, dtype)
+    dout = normal(np.sum(x * 0, axis).shape, dtype, 2)
+    results = with_gradients(
+        lambda x, y: tf_normops.cosine_similarity(x, y, axis, epsilon),
+        [tensor(x, dtype), tensor(y, dtype)],
+        [tensor(dout, dtype)],
+        run,
+    )
+    named = dict(zip(["out", "dx", "dy"], results, strict=True))
+    reference.check_all(named, reference.cosine(x, y, axis, epsilon, dtype, dout), dtype)
+    assert (np.abs(named["out"].astype(float)) <= 1).all()
+
+
 def run_python(code, *arguments, **environment):
     """Runs `code` in a new process, and returns what it prints."""
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])

@@ -30,7 +30,10 @@ def compute_dtype(dtype):
 
 
 def wide(values):
-    return np.asarray(values).astype(np.float64).astype(np.longdouble)
+    values = np.asarray(values)
+    return (
+        values if values.dtype == np.longdouble else values.astype(np.float64).astype(np.longdouble)
+    )
 
 
 def stored(values, dtype):
@@ -150,6 +153,74 @@ def squared_distance(x, y, dout=None, ddifference=None):
             value, size = value.sum(0), size.sum(0)
         truths[name] = Truth(value.reshape(operand.shape), size.reshape(operand.shape), 1e-5)
     return truths
+
+
+def root_distance(x, y, dout):
+    squares = squared_distance(x, y)["out"].value
+    root = np.sqrt(squares)
+    truths = squared_distance(
+        x, y, np.where(root > 0, wide(dout) / np.where(root > 0, 2 * root, 1), 0)
+    )
+    return truths | {"out": _relative(root)}
+
+
+def cosine(x, y, axis, epsilon, dtype, dout):
+    """Truths for out, dx and dy, for x and y of one shape."""
+    u, v = (normalize(side, axis, epsilon, "max_squared", dtype)["y"].value for side in (x, y))
+    out, dout = np.sum(u * v, axis), np.expand_dims(wide(dout), axis)
+    dx, dy = (
+        normalize(side, axis, epsilon, "max_squared", dtype, dy=dout * other)["dx"]
+        for side, other in ((x, v), (y, u))
+    )
+    return {"out": Truth(np.asarray(out), np.ones_like(out), 1e-6), "dx": dx, "dy": dy}
+
+
+def pull(x, y, weights):
+    terms = wide(weights)[..., None] * (wide(x)[..., :, None, :] - wide(y)[..., None, :, :])
+    return Truth(terms.sum(-2), np.abs(terms).sum(-2), 1e-5)
+
+
+def pairwise(x, y, metric):
+    x, y = wide(x), wide(y)
+    if metric == "cosine":
+        x, y = (normalize(side, -1, 0, "max_norm", "float64")["y"].value for side in (x, y))
+    squares = np.sum((x[..., :, None, :] - y[..., None, :, :]) ** 2, -1)
+    if metric == "cosine":
+        distances = np.where(x.any(-1)[..., :, None] & y.any(-1)[..., None, :], squares / 2, 1)
+        return Truth(distances, distances + 1e-2, 1e-4)  # which allows 1e-6 more
+    distances = np.sqrt(squares) if metric == "euclidean" else squares
+    return Truth(distances, distances, 1e-4)
+
+
+def check_neighbors(distances, indices, queries, keys, metric, dtype):
+    """The distances are the least ones, and are those of the distinct keys named."""
+    truth = pairwise(queries, queries if keys is None else keys, metric)
+    candidates = truth.value.copy()
+    if keys is None:
+        np.fill_diagonal(candidates, np.inf)
+    for chosen in (indices, np.argsort(candidates, 1)[:, : indices.shape[1]]):
+        value, size = (np.take_along_axis(item, chosen, 1) for item in (candidates, truth.size))
+        Truth(value, size, truth.tolerance).check(distances, dtype, "distances")
+    assert all(len(set(row)) == len(row) for row in indices.tolist())
+
+
+def hard_points(kind, shape, dtype, seed):
+    """Points of the kinds on which |x|^2 + |y|^2 - 2 x.y, or a plain sum of squares, fails."""
+    x, form = normal(shape, "float64", seed), FORMATS[dtype]
+    signs = np.resize([1, -1], (*shape[:-1], 1))
+    x = {
+        "ordinary": x,
+        "far": 100 + 0.01 * x,
+        "two clusters": 100 * signs + 0.01 * x,
+        "duplicates and zeros": np.resize([1, 1, 0], (*shape[:-1], 1)) * np.round(x / 2),
+        "huge": x * (form.largest / 1e3),
+        "tiny": np.round(x * 16) * (form.tiny * 2**20),
+    }[kind]
+    return stored(x, dtype)
+
+
+HARD_KINDS = ("ordinary", "far", "two clusters", "duplicates and zeros", "huge", "tiny")
+METRICS = ("euclidean", "sqeuclidean", "cosine")
 
 
 def check_all(results, truths, dtype):

@@ -56,9 +56,9 @@ def test_axis_and_epsilon_as_tensors(function):
 
 @every_op
 def test_a_symbolic_keras_tensor_names_the_layer(op):
-    with pytest.raises(TypeError, match=r"use the layer tf_normops\.layers\.\w+") as raised:
+    with pytest.raises(TypeError, match=r"use the layer (tf_normops|keras)\.layers\.\w+") as raised:
         op.function(*(keras.Input(batch_shape=shape or (1,)) for shape in op.shapes))
-    assert hasattr(tf_normops.layers, str(raised.value).rpartition(".")[2])
+    assert str(raised.value).rpartition(".")[2] in [*tf_normops.layers.__all__, "Lambda"]
 
 
 @every_op

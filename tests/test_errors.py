@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_normops import cross_channel_norm, l2_normalize, squared_l2_distance
+from tf_normops import (
+    cosine_similarity,
+    cross_channel_norm,
+    l2_distance,
+    l2_normalize,
+    nearest_neighbors,
+    pairwise_distance,
+    squared_l2_distance,
+)
 from tf_normops._library import ops
 
 X = np.ones((2, 3), np.float32)
@@ -40,6 +48,19 @@ def ones(*shape, dtype=tf.float32):
         (lambda: cross_channel_norm(X, 1.0, [1]), TypeError, r"cross_channel_norm: axis is \[1\]"),
         (lambda: cross_channel_norm(X, 1.0, None), TypeError, "axis is None"),
         (lambda: cross_channel_norm(X, 1.0, 5), ValueError, "axis is 5"),
+        (lambda: l2_distance(X, X.T), ValueError, r"l2_distance: x has shape \(2, 3\)"),
+        (lambda: cosine_similarity(X, X[:, :1]), ValueError, "must be equal along axis -1"),
+        (lambda: cosine_similarity(X, ones(3, 3)), ValueError, "broadcast along the others"),
+        (lambda: cosine_similarity(X, X, 2), ValueError, "cosine_similarity: axis is 2"),
+        (lambda: pairwise_distance(X, X.T), ValueError, r"\(2, 3\) .*\(3, 2\).* last axes"),
+        (lambda: pairwise_distance(X[0]), ValueError, "rank 2 or more"),
+        (lambda: pairwise_distance(ones(2, 1, 1), ones(3, 1, 1)), ValueError, "batch axes"),
+        (lambda: pairwise_distance(X, metric="l1"), ValueError, "metric is 'l1', but .*'cosine'"),
+        (lambda: nearest_neighbors(X, X, 3), ValueError, "k is 3, but .* candidates, 2"),
+        (lambda: nearest_neighbors(X, k=2), ValueError, "k is 2, but .* candidates, 1"),
+        (lambda: nearest_neighbors(X, k=0), ValueError, "k is 0"),
+        (lambda: nearest_neighbors(X, k=1.0), TypeError, "k is 1.0"),
+        (lambda: nearest_neighbors(X[None]), ValueError, "must have rank 2"),
         (lambda: squared_l2_distance(X[0], X[0]), ValueError, "rank 2 or more"),
         (lambda: squared_l2_distance(X, ones(2, 4)), ValueError, r"\(2, 3\) .*\(2, 4\).* equally"),
         (lambda: squared_l2_distance(X, ones(3, 3)), ValueError, "first axes must be equal"),
@@ -66,6 +87,9 @@ def test_known_at_trace_time(call, error, message, traced):
         (cross_channel_norm, [X, X[:, 0]], r"cross_channel_norm: scale has shape \[2\].* or \[3\]"),
         (cross_channel_norm, [X[0, 0], X[0, 0]], "axis is -1"),
         (squared_l2_distance, [X, X.T], r"squared_l2_distance: x has shape \[2,3\].*\[3,2\]"),
+        (cosine_similarity, [X, X[:, :1]], r"y has shape \[2,1\]"),
+        (pairwise_distance, [X, X[:, :1]], "last axes must be equal"),
+        (lambda x: nearest_neighbors(x, k=2), [X], "k is 2, but .* candidates, 1"),
         (squared_l2_distance, [X, X[0]], "rank 2 or more"),
     ],
 )
@@ -140,6 +164,42 @@ def test_raw_ops(op, argument, value, message):
         call_raw(op, **{argument: value})
     with pytest.raises(ValueError, match=message):
         tf.function(lambda: call_raw(op, **{argument: value})).get_concrete_function()
+
+
+COSINE = {"x": X, "y": X, "axis": 1, "epsilon": "0"}
+METRIC = {"metric": "cosine", "Tout": tf.float32}
+VALID |= {
+    "l2_distance": {"x": X, "y": X, "Tout": tf.float32},
+    "cosine_similarity": {**COSINE, "Tout": tf.float32},
+    "cosine_similarity_grad": {**COSINE, "dout": X[:, 0], "num_dx": 1, "num_dy": 1},
+    "pairwise_distance": {"x": X, "y": X, **METRIC},
+    "pairwise_pull": {"x": X, "y": X, "weights": X[:, :2]},
+    "nearest_neighbors": {"queries": X, "keys": X, "k": 1, "exclude_self": True, **METRIC},
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        ("l2_distance", {"y": X.T}, "equally many"),
+        ("l2_distance", {"Tout": tf.float64}, "Tout differs"),
+        ("cosine_similarity", {"y": X[:1]}, r"y has shape \[1,3\]"),
+        ("cosine_similarity", {"axis": 2**32}, "axis is 4294967296"),
+        ("cosine_similarity", {"Tout": tf.float64}, "Tout has type double"),
+        ("cosine_similarity_grad", {"dout": X[0]}, r"dout has shape \[3\]"),
+        ("pairwise_distance", {"y": X[None]}, "ranks must be equal"),
+        ("pairwise_distance", {"x": X[None], "y": X[:, None]}, "batch axes"),
+        ("pairwise_distance", {"x": X[0]}, "rank 2 or more"),
+        ("pairwise_pull", {"weights": X}, r"weights has shape \[2,3\]"),
+        ("nearest_neighbors", {"k": -1}, "k is -1"),
+        ("nearest_neighbors", {"keys": X[:0]}, "candidates, 0"),
+        ("nearest_neighbors", {"queries": X[None], "keys": X[None]}, "must have rank 2"),
+    ],
+)
+def test_raw_ops_on_two_sets(op, changes, message):
+    call_raw(op)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        call_raw(op, **changes)
 
 
 def test_a_gradient_op_must_have_an_output():

@@ -1,31 +1,25 @@
 """Every regime of the CPU kernels, on every SIMD target that this machine has."""
 
-import ctypes
 import hashlib
-from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from harness import (
+    check_cosine,
     check_cross_channel,
     check_distance,
     check_l2,
+    check_root_distance,
     normal,
     run_cross_channel,
     run_distance,
     run_python,
 )
 from reference import DTYPES, with_outliers
+from simd_targets import target as target
 
 import tf_normops
-
-# Highway's bit for each target that the library is built with, and the flags that it needs.
-TARGETS = {
-    "SSE2": (1 << 14, {"sse2"}),
-    "SSE4": (1 << 11, {"sse4_2", "aes", "pclmulqdq"}),
-    "AVX2": (1 << 9, {"avx2", "fma", "f16c", "bmi2"}),
-    "AVX3": (1 << 8, {"avx512f", "avx512vl", "avx512dq", "avx512bw"}),
-}
 
 # (outer, axis, inner)
 REGIMES = {
@@ -40,22 +34,6 @@ REGIMES = {
 }
 
 
-@pytest.fixture(params=TARGETS)
-def target(request):
-    bit, flags = TARGETS[request.param]
-    if not flags <= set(Path("/proc/cpuinfo").read_text().split()):
-        pytest.skip(f"this processor has no {request.param}")
-    framework = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
-    choose = framework._ZN3hwy26SetSupportedTargetsForTestEl
-    choose(ctypes.c_int64(bit))
-    try:
-        assert tf_normops.build_info()["simd_target"] == request.param
-        with tf.device("CPU"):
-            yield
-    finally:
-        choose(ctypes.c_int64(0))
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("regime", REGIMES)
 def test_normalization(target, regime, dtype):
@@ -63,7 +41,9 @@ def test_normalization(target, regime, dtype):
         x = normal(shape, dtype)
         check_l2(x, dtype, 1)
         check_cross_channel(x, dtype, 1)
+        check_cosine(x, normal(shape, dtype, 3), dtype, 1)
         x = with_outliers(x, dtype)
+        check_cosine(x, with_outliers(normal(shape, dtype, 3), dtype)[::-1], dtype, 1, 0.0)
         check_l2(x, dtype, 1, epsilon=0.0, norm=True)
         check_cross_channel(x, dtype, 1, epsilon=0.0, scale=1.5)
 
@@ -74,6 +54,7 @@ def test_distance(target, regime, dtype):
     for shape in REGIMES[regime]:
         x, y = normal(shape, dtype, 0, 0.25), normal(shape, dtype, 1, 0.25)
         check_distance(x, y, dtype)
+        check_root_distance(x, y[:1], dtype)
         check_distance(x[:1], y, dtype, difference=True)
         check_distance(x, y[:1], dtype, difference=True)
 
@@ -98,9 +79,16 @@ def digest():
     bits = hashlib.sha256()
     for shape in [(1, 300_001, 1), (3, 70_001, 1), (900, 257, 1), (90_001, 3, 1), (2, 600, 530)]:
         x, dy = normal(shape, "float32"), normal(shape, "float32", 1)
+        points = x.ravel()[: 20 * 9000].reshape(-1, 20).astype(np.float32)
         for results in (
             run_cross_channel(x, normal(shape[1], "float32"), dy, "float32", 1),
             run_cross_channel(with_outliers(x, "float32"), 2.0, dy, "float32", 1, 0.0),
+            {"all": tf_normops.pairwise_distance(points[:70], points).numpy()},
+            {
+                "nearest": tf_normops.nearest_neighbors(points[:2].round(), points.round(), 3)[
+                    1
+                ].numpy()
+            },
             run_distance(x, dy[:1], dy[:, :1, 0], "float32"),
         ):
             for result in results.values():

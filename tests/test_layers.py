@@ -9,7 +9,13 @@ import tensorflow as tf
 from harness import normal, run_python
 
 import tf_normops
-from tf_normops.layers import CrossChannelNormalization, L2Normalization, SquaredL2Distance
+from tf_normops.layers import (
+    CosineSimilarity,
+    CrossChannelNormalization,
+    L2Distance,
+    L2Normalization,
+    SquaredL2Distance,
+)
 
 X = normal((16, 6), "float32").astype(np.float32)
 TARGET = np.full((16, 1), 0.5, np.float32)
@@ -65,6 +71,23 @@ def test_mixed_precision_dtypes(policy):
     assert distance([tf.constant([[384]], half), tf.zeros((1, 1), half)]) == 384.0**2
     assert distance([tf.constant([[4097.0]]), tf.constant([[4096.0]])]) == 1
     assert distance([tf.constant([[4097.0]]), tf.constant([[4096]], half)]) == 1
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_distance_and_cosine_do_not_pass_through_16_bits(policy):
+    x, y = (tf.constant(row, policy.removeprefix("mixed_")) for row in ([[1, 1]], [[0, 2]]))
+    for layer, expected in [(L2Distance, 2**0.5), (CosineSimilarity, 0.5**0.5)]:
+        assert layer(dtype=policy)([keras.Input((2,))] * 2).dtype == "float32"
+        np.testing.assert_allclose(np.ravel(layer(dtype=policy)([x, y])), [expected], 1e-6)
+
+
+def test_cosine_masks_the_vectors_that_either_input_masks():
+    inputs = [keras.Input((None, 2)), keras.Input((1, 2))]
+    cosines = CosineSimilarity()([keras.layers.Masking()(inputs[0]), inputs[1]])
+    assert cosines.shape == (None, None)
+    result = keras.Model(inputs, cosines)([np.float32([[[3, 4], [0, 0]]]), np.float32([[[1, 0]]])])
+    np.testing.assert_allclose(result, [[0.6, 0]], 1e-6)
+    np.testing.assert_array_equal(result._keras_mask, [[True, False]])
 
 
 def test_layers_compute_their_functions():

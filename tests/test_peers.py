@@ -1,4 +1,4 @@
-"""Values and gradients that Paddle, PyTorch, ONNX Runtime and TensorFlow computed."""
+"""Values and gradients that Paddle, PyTorch, ONNX Runtime, TensorFlow and Addons computed."""
 
 import json
 from functools import partial

@@ -17,13 +17,16 @@ def compiled(function):
 
 @every_op
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_same_bits_as_without_xla(op, dtype):
+def test_same_results_as_without_xla(op, dtype):
     inputs = op.inputs(dtype)
     upstream = [op.function(*inputs) + 1]
     expected = with_gradients(op.function, inputs, upstream)
     results = with_gradients(op.function, inputs, upstream, compiled)
-    for result, value in zip(results, expected, strict=True):
-        np.testing.assert_array_equal(result, value)
+    np.testing.assert_array_equal(results[0], expected[0])
+    for result, value in zip(results[1:], expected[1:], strict=True):
+        # XLA rounds stock ops its own way, such as the sum that undoes a broadcast.
+        ulps = 2 * np.finfo(dtype).eps * np.abs(value).max() if op.gradient_has_stock_sums else 0
+        np.testing.assert_allclose(result, value, rtol=0, atol=ulps)
     function = compiled(lambda *inputs: op.function(*inputs))
     assert "Normops>" in function.experimental_get_compiler_ir(*inputs)("optimized_hlo")
 
@@ -53,6 +56,9 @@ def test_operands_that_xla_would_lay_out_differently():
         lambda rows, other: tf_normops.l2_normalize(rows, 0),
         lambda rows, other: tf_normops.l2_normalize(rows, return_norm=True)[1],
         tf_normops.cross_channel_norm,
+        tf_normops.cosine_similarity,
+        lambda rows, other: tf_normops.pairwise_distance(other[None], rows),
+        lambda rows, other: tf_normops.nearest_neighbors(rows, tf.stack([other, -other]))[0],
         lambda rows, other: tf_normops.squared_l2_distance(other[None], rows),
     ],
 )

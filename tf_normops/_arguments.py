@@ -22,6 +22,8 @@ _LAYERS = {
     "l2_normalize": "L2Normalization",
     "cross_channel_norm": "CrossChannelNormalization",
     "squared_l2_distance": "SquaredL2Distance",
+    "l2_distance": "L2Distance",
+    "cosine_similarity": "CosineSimilarity",
 }
 
 
@@ -29,9 +31,13 @@ def tensor(function: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.
     if isinstance(value, tf.Tensor):
         return value
     if isinstance(value, keras.KerasTensor):
-        raise TypeError(
-            f"{function}: got a symbolic Keras tensor; to build a model, use the layer "
+        layer = (
             f"tf_normops.layers.{_LAYERS[function]}"
+            if function in _LAYERS
+            else "keras.layers.Lambda"
+        )
+        raise TypeError(
+            f"{function}: got a symbolic Keras tensor; to build a model, use the layer {layer}"
         )
     return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
 
@@ -122,12 +128,17 @@ def epsilon_mode(function: str, value: Any) -> str:
     return value
 
 
-def axis(function: str, value: Any, shape: tf.TensorShape) -> int:
-    """One axis of x, as given."""
+def integer(function: str, argument: str, value: Any) -> int:
     if type(value) is not int:
         value = _plain(value)
         if type(value) is not int:
-            raise TypeError(f"{function}: axis is {value!r}, but must be a constant int")
+            raise TypeError(f"{function}: {argument} is {value!r}, but must be a constant int")
+    return value
+
+
+def axis(function: str, given: Any, shape: tf.TensorShape) -> int:
+    """One axis of x, as given."""
+    value = integer(function, "axis", given)
     rank = shape.rank
     if rank is not None and not -rank <= value < rank:
         allowed = f"an axis must be in [{-rank}, {rank})" if rank else "it has no axis"

@@ -36,8 +36,7 @@ def squared_distance_as(
     dtype: tf.DType, x: tf.Tensor, y: tf.Tensor, with_difference: bool, name: str | None = None
 ) -> list[tf.Tensor]:
     """The distances in `dtype`, which may be float32 beside 16-bit inputs, then any difference."""
-    if x.shape.rank is not None and y.shape.rank is not None:
-        row_count("squared_l2_distance", tuple(x.shape), tuple(y.shape))
+    _check_rows("squared_l2_distance", x, y)
     if use_stock_ops():
         with tf.name_scope(name or "squared_l2_distance"):
             return list(_stock.squared_l2_distance(x, y, dtype))[: 2 if with_difference else 1]
@@ -45,6 +44,27 @@ def squared_distance_as(
         x, y, int(bool(with_difference)), dtype, name=name
     )
     return [out, *differences]
+
+
+@tf.autograph.experimental.do_not_convert
+def l2_distance(x: Any, y: Any, *, name: str | None = None) -> tf.Tensor:
+    """The root of `squared_l2_distance`, on the same shapes. Its gradient at distance 0 is 0."""
+    x, y = _arguments.float_pair("l2_distance", x, y)
+    return tf.cast(wide_distance(x, y, name), x.dtype)
+
+
+def wide_distance(x: tf.Tensor, y: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    """The distances in the compute type, which is how the gradient needs them."""
+    _check_rows("l2_distance", x, y)
+    if use_stock_ops():
+        with tf.name_scope(name or "l2_distance"):
+            return _stock.l2_distance(x, y)
+    return ops.normops_l2_distance(x, y, _arguments.COMPUTE_DTYPES[x.dtype], name=name)
+
+
+def _check_rows(function: str, x: tf.Tensor, y: tf.Tensor) -> None:
+    if x.shape.rank is not None and y.shape.rank is not None:
+        row_count(function, tuple(x.shape), tuple(y.shape))
 
 
 def row_count(function: str, x: Sequence[Any], y: Sequence[Any]) -> int | None:

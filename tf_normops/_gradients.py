@@ -2,16 +2,20 @@
 
 import tensorflow as tf
 
-from tf_normops._definitions import WANTED_ATTRS, definition, pull_back
+from tf_normops._definitions import GRADIENT_OPS, definition, pull_back
 from tf_normops._library import ops
 
 Gradients = list[tf.Tensor | None]
 
 
-def _wanted(op: tf.Operation) -> list[int]:
+def wanted(op: tf.Operation) -> list[int]:
     """For each of two inputs, 1 unless a gradient tape has said that it needs no gradient."""
     skipped = getattr(op, "skip_input_indices", None) or ()
     return [int(index not in skipped) for index in (0, 1)]
+
+
+def _unpacked(optional_outputs: list[list[tf.Tensor]]) -> Gradients:
+    return [found[0] if found else None for found in optional_outputs]
 
 
 def _attrs(op: tf.Operation, *names: str) -> list[object]:
@@ -27,19 +31,31 @@ def _l2_normalize(op: tf.Operation, dy: tf.Tensor, *dnorm: tf.Tensor) -> tf.Tens
 @tf.RegisterGradient("Normops>CrossChannelNorm")
 def _cross_channel_norm(op: tf.Operation, dy: tf.Tensor) -> Gradients:
     attrs = _attrs(op, "axis", "epsilon", "epsilon_mode")
-    gradients = ops.normops_cross_channel_norm_grad(*op.inputs, dy, *attrs, *_wanted(op))
-    return [found[0] if found else None for found in gradients]
+    gradients = ops.normops_cross_channel_norm_grad(*op.inputs, dy, *attrs, *wanted(op))
+    return _unpacked(gradients)
 
 
 @tf.RegisterGradient("Normops>SquaredL2Distance")
 def _squared_l2_distance(op: tf.Operation, dout: tf.Tensor, *ddifference: tf.Tensor) -> Gradients:
-    gradients = ops.normops_squared_l2_distance_grad(*op.inputs, dout, ddifference, *_wanted(op))
-    return [found[0] if found else None for found in gradients]
+    gradients = ops.normops_squared_l2_distance_grad(*op.inputs, dout, ddifference, *wanted(op))
+    return _unpacked(gradients)
+
+
+@tf.RegisterGradient("Normops>L2Distance")
+def _l2_distance(op: tf.Operation, dout: tf.Tensor) -> Gradients:
+    dsquare = tf.math.divide_no_nan(tf.convert_to_tensor(dout) / 2, op.outputs[0])
+    return _unpacked(ops.normops_squared_l2_distance_grad(*op.inputs, dsquare, [], *wanted(op)))
+
+
+@tf.RegisterGradient("Normops>CosineSimilarity")
+def _cosine_similarity(op: tf.Operation, dout: tf.Tensor) -> Gradients:
+    attrs = _attrs(op, "axis", "epsilon")
+    return _unpacked(ops.normops_cosine_similarity_grad(*op.inputs, dout, *attrs, *wanted(op)))
 
 
 def _of_gradient_op(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
     return pull_back(definition(op.type, op.get_attr), op.inputs, gradients)
 
 
-for _forward_type in WANTED_ATTRS:
-    tf.RegisterGradient(_forward_type + "Grad")(_of_gradient_op)
+for _op_type in GRADIENT_OPS:
+    tf.RegisterGradient(_op_type)(_of_gradient_op)

@@ -9,14 +9,14 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops.parallel_for import pfor
 
-from tf_normops._definitions import WANTED_ATTRS, Tensors, definition
+from tf_normops._definitions import ALL_OPS, Tensors, definition
 from tf_normops._portable import in_portable_scope
 
 
 def _through_kernel(batch: Any) -> Tensors | None:
     """The op with a batch axis in front, where its kernel can take that."""
     op_type: str = batch.op_type
-    if op_type.startswith("Normops>L2Normalize"):
+    if op_type.startswith(("Normops>L2Normalize", "Normops>Cosine", "Normops>Pairwise")):
         batched = range(batch.num_inputs)
     elif op_type.startswith("Normops>CrossChannelNorm"):
         # The kernels have one scale for all examples, and sum its gradient over them.
@@ -27,7 +27,7 @@ def _through_kernel(batch: Any) -> Tensors | None:
         return None
     batch.stack_inputs(list(batched))
     attrs = dict(batch.op.node_def.attr)
-    if attrs["axis"].i >= 0:
+    if "axis" in attrs and attrs["axis"].i >= 0:
         attrs["axis"] = tf.compat.v1.AttrValue(i=attrs["axis"].i + 1)
     op = tf.compat.v1.get_default_graph().create_op(
         op_type,
@@ -59,9 +59,8 @@ def _vectorize(batch: Any) -> list[Any]:
     return [pfor.wrap(output, True) for output in outputs]
 
 
-for _forward_type in WANTED_ATTRS:
-    pfor.RegisterPFor(_forward_type)(_vectorize)
-    pfor.RegisterPFor(_forward_type + "Grad")(_vectorize)
+for _op_type in ALL_OPS:
+    pfor.RegisterPFor(_op_type)(_vectorize)
 
 
 _make_function_context = function_context.make_function_context

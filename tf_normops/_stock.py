@@ -3,11 +3,15 @@
 They compute 16-bit values in float32. docs/numerics.md says what they keep of the contract.
 """
 
+import math
 from typing import Any
 
 import tensorflow as tf
 
 from tf_normops._arguments import COMPUTE_DTYPES
+
+# Coordinates in a block of pairwise differences; more where the graph would grow too large.
+_BLOCK, _MAX_BLOCKS = 8, 64
 
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
@@ -83,3 +87,76 @@ def squared_l2_distance(x: tf.Tensor, y: tf.Tensor, dtype: tf.DType) -> tuple[tf
     difference = _as_rows(_widened(x)) - _as_rows(_widened(y))
     distances = tf.reduce_sum(difference * difference, 1, keepdims=True)
     return tf.cast(distances, dtype), tf.cast(difference, x.dtype)
+
+
+def _root(squares: tf.Tensor) -> tf.Tensor:
+    """The square root, with every derivative 0 at 0."""
+    zero = squares <= 0
+    return tf.where(
+        zero, tf.zeros_like(squares), tf.sqrt(tf.where(zero, tf.ones_like(squares), squares))
+    )
+
+
+def l2_distance(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """In the compute type, like the functions below."""
+    return _root(squared_l2_distance(x, y, COMPUTE_DTYPES[x.dtype])[0])
+
+
+def cosine_similarity(
+    x: tf.Tensor, y: tf.Tensor, axis: Any, epsilon: float | tf.Tensor
+) -> tf.Tensor:
+    u, v = (_unit_and_norm(side, axis, epsilon, "max_squared")[0] for side in (x, y))
+    cosine = tf.reduce_sum(u * v, axis)
+    # The clip only removes rounding errors, so it must not touch the derivatives.
+    return cosine + tf.stop_gradient(tf.clip_by_value(cosine, -1, 1) - cosine)
+
+
+def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Takes the differences in blocks of coordinates, where their number is known."""
+    length = x.shape[-1] if x.shape.rank else None
+    blocks = [(x, y)]
+    if length and length > _BLOCK:
+        size = max(_BLOCK, -(-length // _MAX_BLOCKS))
+        sizes = [min(size, length - start) for start in range(0, length, size)]
+        blocks = list(zip(tf.split(x, sizes, -1), tf.split(y, sizes, -1), strict=True))
+    total = None
+    for x_block, y_block in blocks:
+        squares = tf.math.squared_difference(
+            tf.expand_dims(x_block, -2), tf.expand_dims(y_block, -3)
+        )
+        total = tf.reduce_sum(squares, -1) if total is None else total + tf.reduce_sum(squares, -1)
+    return total
+
+
+def pairwise_distance(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
+    if metric != "cosine":
+        squares = _pairwise_squares(_widened(x), _widened(y))
+        return _root(squares) if metric == "euclidean" else squares
+    (u, x_norm), (v, y_norm) = (_unit_and_norm(side, -1, 0.0, "max_norm") for side in (x, y))
+    zero = (x_norm <= 0) | tf.expand_dims(y_norm[..., 0] <= 0, -2)
+    half = _pairwise_squares(u, v) / 2
+    return tf.where(zero, tf.ones_like(half), half)
+
+
+def pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """The sum over j of `weights[i, j] * (x[i] - y[j])`, about the mean to lessen cancellation."""
+    centre = tf.stop_gradient(tf.reduce_mean(x, -2, keepdims=True))
+    return tf.reduce_sum(weights, -1, keepdims=True) * (x - centre) - weights @ (y - centre)
+
+
+def nearest_neighbors(
+    queries: tf.Tensor, keys: tf.Tensor, k: int, exclude_self: bool, metric: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    distances = pairwise_distance(
+        tf.ensure_shape(queries, [None, None]), tf.ensure_shape(keys, [None, None]), metric
+    )
+    ranked = tf.stop_gradient(distances)
+    ranked = tf.where(tf.equal(ranked, ranked), tf.minimum(ranked, ranked.dtype.max), math.inf)
+    if exclude_self:
+        # Each row without its own column: the keys after it move up by one.
+        own = tf.range(tf.shape(ranked)[0])[:, None]
+        ranked = tf.where(tf.range(tf.shape(ranked)[1] - 1) < own, ranked[:, :-1], ranked[:, 1:])
+    indices = tf.math.top_k(-ranked, k).indices
+    if exclude_self:
+        indices += tf.cast(indices >= own, tf.int32)
+    return tf.gather(distances, indices, batch_dims=1), tf.cast(indices, tf.int64)

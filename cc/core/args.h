@@ -82,12 +82,13 @@ template <class T>
 struct OrientedRows {
   explicit OrientedRows(const RowDistance& args)
       : swapped(args.broadcast == RowDistance::Broadcast::kX),
+        broadcasts(args.broadcast != RowDistance::Broadcast::kNeither),
         full(static_cast<const T*>(swapped ? args.y : args.x)),
         other(static_cast<const T*>(swapped ? args.x : args.y)) {}
 
   NORMOPS_SHARED Compute<T> sign() const { return swapped ? -1 : 1; }
 
-  bool swapped;
+  bool swapped, broadcasts;
   const T* full;
   const T* other;
 };
@@ -95,6 +96,7 @@ struct OrientedRows {
 struct DistanceArgs : RowDistance {
   void* out;         // out_dtype
   void* difference;  // optional
+  bool root;         // whether `out` is the distance itself, and not its square
 };
 
 struct DistanceGradArgs : RowDistance {
@@ -107,6 +109,57 @@ struct DistanceGradArgs : RowDistance {
   void* broadcast_gradient() const {
     return broadcast == Broadcast::kX ? dx : broadcast == Broadcast::kY ? dy : nullptr;
   }
+};
+
+// The inputs of sum(u * v), where u = x / sqrt(max(sum(x^2), epsilon)) and v is the same of y.
+struct Cosine {
+  DType dtype;
+  Extents extents;
+  double epsilon;
+  const void* x;
+  const void* y;
+};
+
+struct CosineArgs : Cosine {
+  void* out;  // compute
+};
+
+struct CosineGradArgs : Cosine {
+  const void* dout;  // compute
+  void* dx;          // optional
+  void* dy;          // optional
+};
+
+enum class Metric : int32_t { kEuclidean, kSquaredEuclidean, kCosine };
+
+// Points of `length` coordinates: x is (batch, x_rows, length), and y is (batch, y_rows, length).
+struct PointSets {
+  DType dtype;
+  Metric metric;
+  int64_t batch, x_rows, y_rows, length;
+  const void* x;
+  const void* y;
+
+  bool has_pairs() const { return batch > 0 && x_rows > 0 && y_rows > 0; }
+  bool has_x_elements() const { return batch > 0 && x_rows > 0 && length > 0; }
+};
+
+struct PairwiseArgs : PointSets {
+  void* out;  // compute; (batch, x_rows, y_rows)
+};
+
+// out[i] = the sum over j of weights[i][j] * (x[i] - y[j]). `dtype` is a compute type.
+struct PullArgs : PointSets {
+  const void* weights;
+  void* out;
+};
+
+// For a batch of 1.
+struct NeighborArgs : PointSets {
+  int64_t k;
+  bool exclude_self;  // whether key i is no candidate for query i
+  void* distances;    // compute; (x_rows, k)
+  int64_t* indices;
 };
 
 }  // namespace normops

@@ -9,6 +9,13 @@
 
 namespace normops {
 
+// Each term of a sum of squares may lose the smallest normal number to underflow. From here up, all
+// those losses together are an eighth of a rounding error.
+template <class F>
+F LeastTrustedSquare(int64_t terms) {
+  return (terms + 1.0) * 8 * std::numeric_limits<F>::min() / std::numeric_limits<F>::epsilon();
+}
+
 // Also decides whether plain sums in F can be trusted. A vector for which they cannot is an
 // *outlier*: its `inverse` is negative, and RescaledVector computes it instead.
 //
@@ -31,12 +38,9 @@ class NormalizeRule {
              : mode == EpsilonMode::kMaxNorm  ? epsilon * epsilon
                                               : 0;
     offset_ = mode == EpsilonMode::kAddSquared ? epsilon : 0;
-    // Each term may lose the smallest normal number to underflow. From here up, all those losses
-    // together are an eighth of a rounding error.
-    const double terms = args.extents.axis + 1.0;
-    min_square_ = terms * 8 * std::numeric_limits<F>::min() / std::numeric_limits<F>::epsilon();
-    // sum|g| overstates the length of g by up to sqrt(terms).
-    min_gradient_ = min_square_ * std::sqrt(terms);
+    min_square_ = LeastTrustedSquare<F>(args.extents.axis);
+    // sum|g| overstates the length of g by up to the root of the number of terms.
+    min_gradient_ = min_square_ * std::sqrt(args.extents.axis + 1.0);
     overflow_ = OverflowThreshold(args.dtype);
   }
 

@@ -6,11 +6,13 @@
 #include <limits>
 #include <type_traits>
 
-// Marks a formula that both back ends call.
+// These mark a formula that both back ends call: often, or so seldom that it is kept out of line.
 #ifdef __CUDACC__
 #define NORMOPS_SHARED __host__ __device__ __forceinline__
+#define NORMOPS_RARE __host__ __device__ __attribute__((noinline))
 #else
 #define NORMOPS_SHARED inline __attribute__((always_inline))
+#define NORMOPS_RARE __attribute__((noinline))
 #endif
 
 namespace normops {
@@ -19,6 +21,12 @@ enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// A back end specialises this for a type that has no such cast.
+template <class T>
+NORMOPS_SHARED Compute<T> Widened(T stored) {
+  return Compute<T>(stored);
+}
 
 constexpr DType ComputeType(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;

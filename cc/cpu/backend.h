@@ -14,6 +14,11 @@ void Run(const NormalizeArgs& args, const ThreadPool& pool);
 void Run(const NormalizeGradArgs& args, const ThreadPool& pool);
 void Run(const DistanceArgs& args, const ThreadPool& pool);
 void Run(const DistanceGradArgs& args, const ThreadPool& pool);
+void Run(const CosineArgs& args, const ThreadPool& pool);
+void Run(const CosineGradArgs& args, const ThreadPool& pool);
+void Run(const PairwiseArgs& args, const ThreadPool& pool);
+void Run(const PullArgs& args, const ThreadPool& pool);
+void Run(const NeighborArgs& args, const ThreadPool& pool);
 
 // Highway's name for the target that Run uses, such as "AVX2".
 const char* SimdTarget();

@@ -1,6 +1,7 @@
 // out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
 #include <cstring>
 
+#include "cc/core/pair_rules.h"
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -56,6 +57,8 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
 
   explicit DistanceOp(const DistanceArgs& args)
       : RowDistanceOp<T, kBroadcast>(args),
+        length_(args.length),
+        root_(args.root),
         out_(args.out),
         difference_(static_cast<T*>(args.difference)) {}
 
@@ -68,6 +71,7 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
   }
 
   OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F>) const {
+    if (root_) TakeRoots(tile, sums[0]);
     if (this->wide_out_) {
       Convert(sums[0], tile.slabs, static_cast<F*>(out_) + tile.first_vector);
     } else {
@@ -91,6 +95,21 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
   }
 
  private:
+  HWY_NOINLINE void TakeRoots(const Tile& tile, F* sums) const {
+    const F least = LeastTrustedSquare<F>(length_);
+    const int64_t rows = tile.slabs;
+#pragma omp simd
+    for (int64_t r = 0; r < rows; ++r) {
+      const F root = std::sqrt(sums[r]);
+      sums[r] = OutOfRange(sums[r], least) ? -1 : root;
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+      if (sums[r] < 0) sums[r] = RescaledRowDistance(this->rows_, tile.first_vector + r, length_);
+    }
+  }
+
+  int64_t length_;
+  bool root_;
   void* out_;
   T* difference_;
 };

@@ -76,11 +76,13 @@ HWY_INLINE void AddQuarters(const F* from, int64_t slabs, int64_t slab, int64_t 
       add([&](const F* at, int q) HWY_ATTR { return Load(at + q * quarter); });
     } else {
       hn::Mask<Tag<F>> inside[4];
+      int64_t start[4];  // a quarter that is all padding may lie past the scratch
       for (int q = 0; q < 4; ++q) {
         inside[q] = hn::FirstN(d, std::clamp<int64_t>(slab - q * quarter - i, 0, L));
+        start[q] = q * quarter < slab ? q * quarter : 0;
       }
       add([&](const F* at, int q)
-              HWY_ATTR { return hn::IfThenElseZero(inside[q], Load(at + q * quarter)); });
+              HWY_ATTR { return hn::IfThenElseZero(inside[q], Load(at + start[q])); });
     }
   }
 }

@@ -83,7 +83,7 @@ class Rows {
     for (int64_t row = 0; row < tile.slabs; ++row) {
       const int64_t offset = tile.offset + row * stride_;
       Vecs<F, Op::kFactors> factor;
-      HWY_UNROLL(4)
+      HWY_UNROLL(12)
       for (int k = 0; k < Op::kFactors; ++k) factor[k] = hn::Set(d, factors[k][row]);
       // Evaluated first, because the output may be the input.
       const auto last_result = op.Evaluate(Whole{offset + last}, Operand(operand, last), factor);

@@ -5,6 +5,19 @@
 #include "cc/core/types.h"
 #include "hwy/base.h"
 
+namespace normops {
+
+template <>
+NORMOPS_SHARED float Widened(hwy::float16_t stored) {
+  return hwy::F32FromF16(stored);
+}
+template <>
+NORMOPS_SHARED float Widened(hwy::bfloat16_t stored) {
+  return hwy::F32FromBF16(stored);
+}
+
+}  // namespace normops
+
 namespace normops::cpu {
 
 template <class Visitor>
@@ -14,7 +27,7 @@ auto VisitType(DType dtype, Visitor visit) {
 
 template <class T>
 Compute<T> LoadScalar(const void* tensor, int64_t i) {
-  return hwy::ConvertScalarTo<Compute<T>>(static_cast<const T*>(tensor)[i]);
+  return Widened(static_cast<const T*>(tensor)[i]);
 }
 
 template <class T>

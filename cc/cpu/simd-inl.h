@@ -36,7 +36,7 @@ struct Vecs {
 
   HWY_INLINE static Vecs Zero() {
     Vecs zero;
-    HWY_UNROLL(4)
+    HWY_UNROLL(12)
     for (int i = 0; i < kSize; ++i) zero[i] = hn::Zero(Tag<F>());
     return zero;
   }
@@ -100,7 +100,7 @@ HWY_INLINE void AddTo(F* sums, Vec<F> terms) {
 template <int kCount, class F>
 HWY_INLINE Vecs<F, kCount> LoadPlanes(Planes<F> planes, int64_t i) {
   auto values = Vecs<F, kCount>::Zero();
-  HWY_UNROLL(4)
+  HWY_UNROLL(12)
   for (int k = 0; k < kCount; ++k) values[k] = Load(planes[k] + i);
   return values;
 }

@@ -37,6 +37,7 @@ struct OpDefaults {
   static constexpr bool kSumsChannels = false;
 
   bool writes() const { return true; }
+  const F* ChannelOperand(const Tile&) const { return nullptr; }
   ChannelOutput channel_output() const { return {}; }
   template <class Result>
   HWY_INLINE Vec<F> ChannelTerm(const Result&) const {

@@ -23,6 +23,11 @@ using Error = const char*;
 [[nodiscard]] Error Run(const NormalizeGradArgs& args, const Device& device);
 [[nodiscard]] Error Run(const DistanceArgs& args, const Device& device);
 [[nodiscard]] Error Run(const DistanceGradArgs& args, const Device& device);
+[[nodiscard]] Error Run(const CosineArgs& args, const Device& device);
+[[nodiscard]] Error Run(const CosineGradArgs& args, const Device& device);
+[[nodiscard]] Error Run(const PairwiseArgs& args, const Device& device);
+[[nodiscard]] Error Run(const PullArgs& args, const Device& device);
+[[nodiscard]] Error Run(const NeighborArgs& args, const Device& device);
 
 }  // namespace normops::cuda
 

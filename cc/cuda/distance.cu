@@ -1,4 +1,5 @@
 // out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
+#include "cc/core/pair_rules.h"
 #include "cc/cuda/traverse.cuh"
 
 namespace normops::cuda {
@@ -14,8 +15,7 @@ struct RowDistanceOp : OpBase<T, kInputs, kOutputs, T> {
       : rows(args), wide_out(args.out_dtype != args.dtype) {
     this->extents = {args.rows, args.length, 1};
     this->inputs[0] = rows.full;
-    (args.broadcast == RowDistance::Broadcast::kNeither ? this->inputs[1] : this->operand) =
-        rows.other;
+    (rows.broadcasts ? this->operand : this->inputs[1]) = rows.other;
   }
 
   // full - other
@@ -33,7 +33,11 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
   struct Factors {};
   static constexpr int kSums = 1;
 
-  explicit DistanceOp(const DistanceArgs& args) : RowDistanceOp<T, 2, 1>(args), out(args.out) {
+  explicit DistanceOp(const DistanceArgs& args)
+      : RowDistanceOp<T, 2, 1>(args),
+        out(args.out),
+        root(args.root),
+        least_square(LeastTrustedSquare<F>(args.length)) {
     this->outputs[0] = static_cast<T*>(args.difference);
   }
 
@@ -43,8 +47,16 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
   }
 
   NORMOPS_SHARED Factors Prepare(int64_t row, const F* sums, bool leads) const {
-    if (leads && this->wide_out) static_cast<F*>(out)[row] = sums[0];
-    if (leads && !this->wide_out) static_cast<T*>(out)[row] = T(sums[0]);
+    if (!leads) return {};
+    const F value = !root ? sums[0]
+                    : OutOfRange(sums[0], least_square)
+                        ? F(RescaledRowDistance(this->rows, row, this->extents.axis))
+                        : std::sqrt(sums[0]);
+    if (this->wide_out) {
+      static_cast<F*>(out)[row] = value;
+    } else {
+      static_cast<T*>(out)[row] = T(value);
+    }
     return {};
   }
 
@@ -55,6 +67,8 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
   }
 
   void* out;
+  bool root;
+  F least_square;
 };
 
 template <class T, bool kBroadcastGradient>

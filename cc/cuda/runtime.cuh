@@ -12,6 +12,8 @@
 
 namespace normops::cuda {
 
+inline constexpr Error kOutOfMemory = "out of device memory for scratch";
+
 template <class Visitor>
 auto VisitType(DType dtype, Visitor visit) {
   return VisitStorageType<__half, __nv_bfloat16>(dtype, visit);

@@ -85,7 +85,7 @@ __device__ __forceinline__ void FixOutliers(const Op& op, const Plan& plan,
 
 template <class Op, Packing kPacking>
 __global__ void __launch_bounds__(kMaxThreads)
-    TileKernel(const Op op, const Plan plan, const Workspace<Op> workspace) {
+    TileKernel(const Op op, const Plan plan, const Workspace<Op> workspace, bool writes) {
   using Frag = Fragment<Op, kPacking>;
   for (int64_t task = blockIdx.x; task < plan.groups * plan.chunks; task += gridDim.x) {
     const int64_t group = plan.chunks == 1 ? task : task / plan.chunks;
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                                 : op.Prepare(vector, &sums[column * Op::kSums], bundle.leads());
         }
       }
-      fragment.Write(factors, channel_sums);
+      if (writes) fragment.Write(factors, channel_sums);
       if constexpr (Op::kHasOutliers) {
         FixOutliers<Frag>(op, plan, workspace, bundle, chunk, factors, channel_sums);
       }
@@ -204,7 +204,7 @@ void LaunchPacked(Queue& queue, const Op& op, const Plan& plan, const Workspace<
     }
   }
   queue.Launch(TileKernel<Op, kPacking>, plan.groups * plan.chunks, plan.threads, op, plan,
-               workspace);
+               workspace, writes);
 }
 
 // Runs `op` over a tensor, which must not be empty.
@@ -230,7 +230,7 @@ Error Traverse(const Op& op, const Device& device) {
   Workspace<Op> workspace{};
   if (const int64_t bytes = sums_at + sum_rows * channels * sizeof(F); bytes > 0) {
     char* const memory = static_cast<char*>(device.allocate(bytes));
-    if (memory == nullptr) return "out of device memory for scratch";
+    if (memory == nullptr) return kOutOfMemory;
     workspace = {reinterpret_cast<F*>(memory),
                  streamed ? reinterpret_cast<typename Op::Factors*>(memory + factors_at) : nullptr,
                  reinterpret_cast<RescaledVector*>(memory + rescaled_at),

@@ -4,6 +4,8 @@
 
 #include "cc/ops/distance.h"
 #include "cc/ops/normalize.h"
+#include "cc/ops/pairwise.h"
+#include "cc/ops/similarity.h"
 
 #define NORMOPS_FOR_EACH_SIGNATURE(MACRO) \
   MACRO(L2Normalize)                      \
@@ -11,6 +13,12 @@
   MACRO(CrossChannelNorm)                 \
   MACRO(CrossChannelNormGrad)             \
   MACRO(SquaredL2Distance)                \
-  MACRO(SquaredL2DistanceGrad)
+  MACRO(SquaredL2DistanceGrad)            \
+  MACRO(L2Distance)                       \
+  MACRO(CosineSimilarity)                 \
+  MACRO(CosineSimilarityGrad)             \
+  MACRO(PairwiseDistance)                 \
+  MACRO(PairwisePull)                     \
+  MACRO(NearestNeighbors)
 
 #endif  // NORMOPS_OPS_ALL_H_

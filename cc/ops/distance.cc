@@ -16,12 +16,17 @@ int64_t RowLength(const Shape& shape) {
 
 }  // namespace
 
-absl::Status RowDistanceSignature::ReadSharedAttrs(const Attrs& attrs) {
+absl::Status RowDistanceSignature::ReadTypes(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
   TF_ASSIGN_OR_RETURN(out_dtype_, ReadDType(attrs, "Tout"));
   if (out_dtype_ != dtype_ && out_dtype_ != ComputeType(dtype_)) {
     return Invalid(function_, "Tout differs from T, which only float32 beside a 16-bit T may");
   }
+  return absl::OkStatus();
+}
+
+absl::Status RowDistanceSignature::ReadSquaredAttrs(const Attrs& attrs) {
+  TF_RETURN_IF_ERROR(ReadTypes(attrs));
   TF_ASSIGN_OR_RETURN(has_difference_, ReadPresence(function_, attrs, "num_differences"));
   return absl::OkStatus();
 }
@@ -45,8 +50,7 @@ absl::StatusOr<Shapes> RowDistanceSignature::ForwardShapes(const Shape& x, const
   const int64_t rows = x_rows == 1 ? y_rows : y_rows == 1 ? x_rows : std::max(x_rows, y_rows);
   Shapes shapes{Shape({rows, 1})};
   if (has_difference_) {
-    TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape({rows, std::max(x_length, y_length)},
-                                                      &shapes.emplace_back()));
+    TF_ASSIGN_OR_RETURN(shapes.emplace_back(), MakeShape({rows, std::max(x_length, y_length)}));
   }
   return shapes;
 }
@@ -67,11 +71,11 @@ RowDistance RowDistanceSignature::BindInputs(const Shapes& inputs, const Buffers
 
 DistanceArgs SquaredL2Distance::Bind(const Shapes& inputs, const Buffers& buffers) const {
   return {BindInputs(inputs, buffers), buffers.outputs[0],
-          has_difference_ ? buffers.outputs[1] : nullptr};
+          has_difference_ ? buffers.outputs[1] : nullptr, /*root=*/false};
 }
 
 absl::Status SquaredL2DistanceGrad::ReadAttrs(const Attrs& attrs) {
-  TF_RETURN_IF_ERROR(ReadSharedAttrs(attrs));
+  TF_RETURN_IF_ERROR(ReadSquaredAttrs(attrs));
   return wanted_.Read(function_, attrs, "num_dx", "num_dy");
 }
 

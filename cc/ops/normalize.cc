@@ -1,38 +1,16 @@
 #include "cc/ops/normalize.h"
 
-#include <cmath>
 #include <string>
 
-#include "absl/strings/numbers.h"
-#include "tensorflow/core/framework/types.h"
 #include "xla/tsl/platform/errors.h"
 #include "xla/tsl/platform/statusor.h"
 
 namespace normops {
-namespace {
-
-tensorflow::DataType ComputeDataType(DType dtype) {
-  return dtype == DType::kFloat64 ? tensorflow::DT_DOUBLE : tensorflow::DT_FLOAT;
-}
-
-absl::Status CheckComputeType(const char* function, const char* argument,
-                              tensorflow::DataType actual, DType x) {
-  if (actual == ComputeDataType(x)) return absl::OkStatus();
-  return Invalid(function, argument, " has type ", tensorflow::DataTypeString(actual),
-                 ", but beside this x it must have type ",
-                 tensorflow::DataTypeString(ComputeDataType(x)));
-}
-
-}  // namespace
 
 absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
   axis_ = attrs["axis"].i();
-  const std::string& epsilon = attrs["epsilon"].s();
-  if (!absl::SimpleAtod(epsilon, &epsilon_.value) || !std::isfinite(epsilon_.value) ||
-      epsilon_.value < 0) {
-    return Invalid(function_, "epsilon is '", epsilon, "', but must be a finite number >= 0");
-  }
+  TF_ASSIGN_OR_RETURN(epsilon_.value, ReadEpsilon(function_, attrs));
   const std::string& mode = attrs["epsilon_mode"].s();
   if (mode == "max_squared") {
     epsilon_.mode = EpsilonMode::kMaxSquared;
@@ -85,9 +63,7 @@ absl::StatusOr<Shape> NormalizationSignature::NormShape(const Shape& x) const {
   auto dims = x.dim_sizes();
   const auto [begin, end] = *Axes(x.dims());
   std::fill(dims.begin() + begin, dims.begin() + end, 1);
-  Shape norm;
-  TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape(dims, &norm));
-  return norm;
+  return MakeShape(dims);
 }
 
 absl::Status NormalizationSignature::CheckScale(const Shape& x, const Shape& scale) const {
@@ -129,6 +105,11 @@ NormalizeArgs L2Normalize::Bind(const Shapes& inputs, const Buffers& buffers) co
           has_norm_ ? buffers.outputs[1] : nullptr};
 }
 
+int L2Normalize::OutputAxis(InputAxis from, int output) const {
+  const auto [begin, end] = *Axes(from.rank);
+  return output == 1 && begin <= from.axis && from.axis < end ? kNoAxis : from.axis;
+}
+
 absl::StatusOr<Shapes> L2NormalizeGrad::OutputShapes(const Shapes& inputs) const {
   const Shape& x = inputs[0];
   TF_RETURN_IF_ERROR(CheckAxes(x));
@@ -154,7 +135,7 @@ absl::StatusOr<Shapes> CrossChannelNorm::OutputShapes(const Shapes& inputs) cons
     if (x.dim_size(axis) < 0) {
       auto dims = x.dim_sizes();
       dims[axis] = scale.dim_size(0);
-      TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape(dims, &outputs[0]));
+      TF_ASSIGN_OR_RETURN(outputs[0], MakeShape(dims));
     }
   }
   return outputs;

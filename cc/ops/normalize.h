@@ -10,7 +10,7 @@ namespace normops {
 
 class NormalizationSignature {
  public:
-  static constexpr bool kFlattensRows = false;
+  int OutputAxis(InputAxis from, int) const { return from.input == 0 ? from.axis : kNoAxis; }
 
  protected:
   struct AxisRange {
@@ -47,6 +47,7 @@ class L2Normalize : public NormalizationSignature {
   absl::Status ReadAttrs(const Attrs& attrs) { return ReadL2Attrs(attrs); }
   absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
   NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int output) const;
 };
 
 class L2NormalizeGrad : public NormalizationSignature {
@@ -80,6 +81,7 @@ class CrossChannelNormGrad : public NormalizationSignature {
   absl::Status ReadAttrs(const Attrs& attrs);
   absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
   NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int output) const { return wanted_.OutputAxis(from, output); }
 
  private:
   WantedGradients wanted_;

@@ -7,6 +7,8 @@
 
 #include "cc/ops/distance.h"
 #include "cc/ops/normalize.h"
+#include "cc/ops/pairwise.h"
+#include "cc/ops/similarity.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "xla/tsl/platform/statusor.h"
@@ -40,6 +42,8 @@ absl::Status InferShapes(InferenceContext* c) {
 }
 
 constexpr char kFloatType[] = "T: {half, bfloat16, float, double}";
+constexpr char kComputeType[] = "Tout: {float, double}";  // float32 beside a 16-bit T, else T
+constexpr char kMetric[] = "metric: {'euclidean', 'sqeuclidean', 'cosine'}";
 constexpr char kEpsilonMode[] = "epsilon_mode: {'max_squared', 'max_norm', 'add_squared'}";
 
 }  // namespace
@@ -129,5 +133,75 @@ REGISTER_OP(SquaredL2DistanceGrad::kOp)
     .Attr("Tout: {half, bfloat16, float, double}")
     .Attr(kFloatType)
     .SetShapeFn(InferShapes<SquaredL2DistanceGrad>);
+
+// The root of SquaredL2Distance, taken without overflow or underflow of the square.
+REGISTER_OP(L2Distance::kOp)
+    .Input("x: T")
+    .Input("y: T")
+    .Output("out: Tout")
+    .Attr(kComputeType)
+    .Attr(kFloatType)
+    .SetShapeFn(InferShapes<L2Distance>);
+
+// sum(u * v) along `axis`, within [-1, 1], where u = x / sqrt(max(sum(x^2), epsilon)) and v is the
+// same of y, which has the shape of x.
+REGISTER_OP(CosineSimilarity::kOp)
+    .Input("x: T")
+    .Input("y: T")
+    .Output("out: Tout")
+    .Attr("axis: int")
+    .Attr("epsilon: string")
+    .Attr(kComputeType)
+    .Attr(kFloatType)
+    .SetShapeFn(InferShapes<CosineSimilarity>);
+
+// The gradient of x / d for an upstream gradient of dout * v, and likewise for y.
+REGISTER_OP(CosineSimilarityGrad::kOp)
+    .Input("x: T")
+    .Input("y: T")
+    .Input("dout: Tout")
+    .Output("dx: num_dx * T")
+    .Output("dy: num_dy * T")
+    .Attr("axis: int")
+    .Attr("epsilon: string")
+    .Attr("num_dx: int >= 0")
+    .Attr("num_dy: int >= 0")
+    .Attr(kComputeType)
+    .Attr(kFloatType)
+    .SetShapeFn(InferShapes<CosineSimilarityGrad>);
+
+// out[..., i, j] = the distance of x[..., i, :] to y[..., j, :].
+REGISTER_OP(PairwiseDistance::kOp)
+    .Input("x: T")
+    .Input("y: T")
+    .Output("out: Tout")
+    .Attr(kMetric)
+    .Attr(kComputeType)
+    .Attr(kFloatType)
+    .SetShapeFn(InferShapes<PairwiseDistance>);
+
+// out[..., i, :] = the sum over j of weights[..., i, j] * (x[..., i, :] - y[..., j, :]). With the
+// right weights, this is the gradient of each metric.
+REGISTER_OP(PairwisePull::kOp)
+    .Input("x: T")
+    .Input("y: T")
+    .Input("weights: T")
+    .Output("out: T")
+    .Attr("T: {float, double}")
+    .SetShapeFn(InferShapes<PairwisePull>);
+
+// The k nearest keys of each query: nearest first, NaN last, ties to the lower index. With
+// `exclude_self`, key i is no candidate for query i.
+REGISTER_OP(NearestNeighbors::kOp)
+    .Input("queries: T")
+    .Input("keys: T")
+    .Output("distances: Tout")
+    .Output("indices: int64")
+    .Attr("k: int")
+    .Attr("exclude_self: bool")
+    .Attr(kMetric)
+    .Attr(kComputeType)
+    .Attr(kFloatType)
+    .SetShapeFn(InferShapes<NearestNeighbors>);
 
 }  // namespace normops

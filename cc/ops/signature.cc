@@ -1,7 +1,10 @@
 #include "cc/ops/signature.h"
 
+#include <cmath>
 #include <limits>
+#include <string>
 
+#include "absl/strings/numbers.h"
 #include "tensorflow/core/framework/types.h"
 #include "xla/tsl/platform/errors.h"
 #include "xla/tsl/platform/statusor.h"
@@ -46,6 +49,27 @@ absl::Status CheckShape(const char* function, const char* argument, const Shape&
   if (actual.IsCompatibleWith(expected)) return absl::OkStatus();
   return Invalid(function, argument, " has shape ", actual.DebugString(), ", but must have shape ",
                  expected.DebugString());
+}
+
+absl::StatusOr<Shape> MakeShape(absl::Span<const int64_t> dims) {
+  Shape shape;
+  TF_RETURN_IF_ERROR(Shape::BuildPartialTensorShape(dims, &shape));
+  return shape;
+}
+
+absl::StatusOr<double> ReadEpsilon(const char* function, const Attrs& attrs) {
+  const std::string& text = attrs["epsilon"].s();
+  double epsilon;
+  if (absl::SimpleAtod(text, &epsilon) && std::isfinite(epsilon) && epsilon >= 0) return epsilon;
+  return Invalid(function, "epsilon is '", text, "', but must be a finite number >= 0");
+}
+
+absl::Status CheckComputeType(const char* function, const char* argument,
+                              tensorflow::DataType actual, DType x) {
+  const auto expected = x == DType::kFloat64 ? tensorflow::DT_DOUBLE : tensorflow::DT_FLOAT;
+  if (actual == expected) return absl::OkStatus();
+  return Invalid(function, argument, " has type ", tensorflow::DataTypeString(actual),
+                 ", but beside this x it must have type ", tensorflow::DataTypeString(expected));
 }
 
 absl::Status WantedGradients::Read(const char* function, const Attrs& attrs, const char* first_name,

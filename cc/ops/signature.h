@@ -3,10 +3,11 @@
 //
 //   kOp                    the registered name
 //   kReusableInput         the input whose buffer output 0 may take over, or -1
-//   kFlattensRows          whether inputs of different shapes meet as (rows, everything else)
 //   ReadAttrs(attrs)       checks and keeps the attributes
 //   OutputShapes(inputs)   checks the input shapes as far as they are known
 //   Bind(inputs, buffers)  the arguments of a back end, given shapes that have passed that check
+//   OutputAxis(from, output)  the axis of an output that has the size of an input's axis, for XLA,
+//                          which pads an axis whose size depends on data with zeros
 //
 // The shape function and the kernels of every device are generic over it, so each check exists
 // once.
@@ -76,6 +77,19 @@ int64_t Product(const Shape& shape, int begin, int end);
 absl::Status CheckShape(const char* function, const char* argument, const Shape& actual,
                         const Shape& expected);
 
+absl::StatusOr<Shape> MakeShape(absl::Span<const int64_t> dims);
+
+absl::StatusOr<double> ReadEpsilon(const char* function, const Attrs& attrs);
+
+absl::Status CheckComputeType(const char* function, const char* argument,
+                              tensorflow::DataType actual, DType x);
+
+struct InputAxis {
+  int input, rank, axis;
+};
+inline constexpr int kNoAxis = -1;
+inline constexpr int kMustBeStatic = -2;  // padding would change the result
+
 // Which of an op's two gradients are wanted. Its outputs are the wanted ones, in order.
 struct WantedGradients {
   absl::Status Read(const char* function, const Attrs& attrs, const char* first_name,
@@ -83,6 +97,9 @@ struct WantedGradients {
   Shapes Select(const Shape& first_shape, const Shape& second_shape) const;
   void* First(const Buffers& buffers) const { return first ? buffers.outputs.front() : nullptr; }
   void* Second(const Buffers& buffers) const { return second ? buffers.outputs.back() : nullptr; }
+  int OutputAxis(InputAxis from, int output) const {
+    return from.input == (first && output == 0 ? 0 : 1) ? from.axis : kNoAxis;
+  }
 
   bool first, second;
 };

@@ -16,36 +16,31 @@ xla::Shape RowMajor(xla::PrimitiveType type, absl::Span<const int64_t> dimension
 
 // A size known only at run time, as after tf.boolean_mask. XLA keeps a buffer of its upper bound.
 struct DynamicSize {
-  int rank, axis;
+  InputAxis from;
   int64_t bound;
   xla::XlaOp size;
-
-  bool AppliesTo(const xla::Shape& output) const {
-    const int output_rank = output.dimensions().size();
-    const bool same_axis = output_rank == rank || (axis == 0 && output_rank > 1 && rank > 1);
-    return same_axis && output.dimensions(axis) == bound;
-  }
 };
 
 // A custom call takes static shapes only. It gets the whole buffer with zeros in the unused part,
 // which add nothing to any sum.
-xla::XlaOp PadWithZeros(xla::XlaOp input, const xla::Shape& shape,
+xla::XlaOp PadWithZeros(int index, xla::XlaOp input, const xla::Shape& shape,
                         std::vector<DynamicSize>& sizes) {
   const int rank = shape.dimensions().size();
   const size_t first = sizes.size();
   for (int axis = 0; axis < rank; ++axis) {
     if (!shape.is_dynamic_dimension(axis)) continue;
-    sizes.push_back({rank, axis, shape.dimensions(axis), xla::GetDimensionSize(input, axis)});
+    sizes.push_back(
+        {{index, rank, axis}, shape.dimensions(axis), xla::GetDimensionSize(input, axis)});
     input = xla::RemoveDynamicDimension(input, axis);
   }
   for (size_t i = first; i < sizes.size(); ++i) {
     xla::XlaBuilder* builder = input.builder();
-    const xla::XlaOp index =
-        xla::Iota(builder, RowMajor(xla::S32, shape.dimensions()), sizes[i].axis);
+    const xla::XlaOp position =
+        xla::Iota(builder, RowMajor(xla::S32, shape.dimensions()), sizes[i].from.axis);
     const xla::XlaOp zero =
         xla::ConvertElementType(xla::ConstantR0(builder, 0), shape.element_type());
-    input =
-        xla::Select(xla::Lt(index, sizes[i].size), input, xla::Broadcast(zero, shape.dimensions()));
+    input = xla::Select(xla::Lt(position, sizes[i].size), input,
+                        xla::Broadcast(zero, shape.dimensions()));
   }
   return input;
 }
@@ -66,14 +61,8 @@ class Lowering : public tensorflow::XlaOpKernel {
     for (int i = 0; i < context->num_inputs(); ++i) {
       OP_REQUIRES_VALUE(const xla::Shape shape, context, context->InputXlaShape(i));
       inputs.emplace_back(shape.dimensions());
-      operands.push_back(PadWithZeros(context->Input(i), shape, dynamic_sizes));
+      operands.push_back(PadWithZeros(i, context->Input(i), shape, dynamic_sizes));
       operand_shapes.push_back(RowMajor(shape.element_type(), shape.dimensions()));
-    }
-    for (const DynamicSize& dynamic : dynamic_sizes) {
-      // Flattened, the padding would lie between the elements.
-      OP_REQUIRES(context, !Signature::kFlattensRows || dynamic.axis == 0 || dynamic.rank == 2,
-                  Invalid(Signature::kOp, "under XLA the size of axis ", dynamic.axis,
-                          " depends on data, which only the first may; reshape to rank 2"));
     }
     OP_REQUIRES_VALUE(const Shapes outputs, context, signature_.OutputShapes(inputs));
     for (int i = 0; i < context->num_outputs(); ++i) {
@@ -87,8 +76,13 @@ class Lowering : public tensorflow::XlaOpKernel {
     for (int i = 0; i < context->num_outputs(); ++i) {
       xla::XlaOp result = xla::GetTupleElement(call, i);
       for (const DynamicSize& dynamic : dynamic_sizes) {
-        if (dynamic.AppliesTo(result_shapes[i])) {
-          result = xla::SetDimensionSize(result, dynamic.size, dynamic.axis);
+        const int axis = signature_.OutputAxis(dynamic.from, i);
+        OP_REQUIRES(context, axis != kMustBeStatic,
+                    Invalid(Signature::kOp, "under XLA the size of axis ", dynamic.from.axis,
+                            " of input ", dynamic.from.input, " must not depend on data"));
+        // The bounds differ where the input is broadcast.
+        if (axis != kNoAxis && result_shapes[i].dimensions(axis) == dynamic.bound) {
+          result = xla::SetDimensionSize(result, dynamic.size, axis);
         }
       }
       context->SetOutput(i, result);

@@ -1,9 +1,11 @@
 load("//bazel:rules.bzl", "COPTS")
 
 CUDA_SOURCES = [
+    "cosine",
     "distance",
     "normalize",
     "normalize_grad",
+    "pairwise",
 ]
 
 # Bazel compiles no .cu file, so each gets a one-line wrapper.

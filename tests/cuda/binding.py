@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 
 import numpy as np
-from reference import DTYPES, MODES, stored
+from reference import DTYPES, METRICS, MODES, stored
 
 
 def _structure(fields, *pointers):
@@ -23,10 +23,24 @@ _ROW_DISTANCE = [
     *[("dtype", c_int32), ("out_dtype", c_int32), ("rows", c_int64), ("length", c_int64)],
     *[("broadcast", c_int32), ("x", c_void_p), ("y", c_void_p)],
 ]
+_POINT_SETS = [
+    *[("dtype", c_int32), ("metric", c_int32)],
+    *((name, c_int64) for name in ("batch", "x_rows", "y_rows", "length")),
+    *[("x", c_void_p), ("y", c_void_p)],
+]
 _ARGS = {
     "normalize": _structure(_NORMALIZATION, "y", "norm"),
     "normalize_grad": _structure(_NORMALIZATION, "dy", "dnorm", "dx", "dscale"),
-    "distance": _structure(_ROW_DISTANCE, "out", "difference"),
+    "distance": _structure(
+        [*_ROW_DISTANCE, ("out", c_void_p), ("difference", c_void_p), ("root", c_bool)]
+    ),
+    "cosine": _structure(_NORMALIZATION[:5], "x", "y", "out"),
+    "cosine_grad": _structure(_NORMALIZATION[:5], "x", "y", "dout", "dx", "dy"),
+    "pairwise": _structure(_POINT_SETS, "out"),
+    "pull": _structure(_POINT_SETS, "weights", "out"),
+    "neighbors": _structure(
+        [*_POINT_SETS, ("k", c_int64), ("exclude_self", c_bool)], "distances", "indices"
+    ),
     "distance_grad": _structure(_ROW_DISTANCE, "dout", "ddifference", "dx", "dy"),
 }
 _SETTINGS = _structure(
@@ -52,6 +66,11 @@ def distance_fields(dtype, out_dtype, x_rows, y_rows, length):
         "length": length,
         "broadcast": 0 if x_rows == y_rows else 1 if x_rows == 1 else 2,
     }
+
+
+def point_fields(dtype, metric, x_shape, y_shape):
+    sizes = {"batch": x_shape[0], "x_rows": x_shape[1], "y_rows": y_shape[1], "length": x_shape[2]}
+    return {"dtype": DTYPES.index(dtype), "metric": METRICS.index(metric), **sizes}
 
 
 class Library:
@@ -98,6 +117,8 @@ class Library:
         return address
 
     def upload(self, values, dtype, skip=0):
+        if dtype == "int64":  # only ever an output
+            return self.upload_bytes(np.full(np.size(values), -1, np.int64), skip)
         array = stored(values, dtype).astype("float32" if dtype == "bfloat16" else dtype).ravel()
         if dtype == "bfloat16":
             array = (array.view(np.uint32) >> 16).astype(np.uint16)

@@ -24,6 +24,11 @@ NORMOPS_ENTRY(normalize, NormalizeArgs)
 NORMOPS_ENTRY(normalize_grad, NormalizeGradArgs)
 NORMOPS_ENTRY(distance, DistanceArgs)
 NORMOPS_ENTRY(distance_grad, DistanceGradArgs)
+NORMOPS_ENTRY(cosine, CosineArgs)
+NORMOPS_ENTRY(cosine_grad, CosineGradArgs)
+NORMOPS_ENTRY(pairwise, PairwiseArgs)
+NORMOPS_ENTRY(pull, PullArgs)
+NORMOPS_ENTRY(neighbors, NeighborArgs)
 
 const char* device_allocate(void** data, size_t bytes) { return Describe(cudaMalloc(data, bytes)); }
 const char* device_free(void* data) { return Describe(cudaFree(data)); }

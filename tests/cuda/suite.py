@@ -8,8 +8,19 @@ import os
 import numpy as np
 import pytest
 import reference
-from binding import CudaError, Library, distance_fields, normalization_fields
-from reference import DTYPES, MODES, compute_dtype, magnitude_grid, normal, stored, with_outliers
+from binding import CudaError, Library, distance_fields, normalization_fields, point_fields
+from reference import (
+    DTYPES,
+    HARD_KINDS,
+    METRICS,
+    MODES,
+    compute_dtype,
+    hard_points,
+    magnitude_grid,
+    normal,
+    stored,
+    with_outliers,
+)
 
 LIBRARY = Library(os.environ["NORMOPS_CUDA_LIBRARY"])
 EMULATOR = LIBRARY.emulator
@@ -134,6 +145,82 @@ def test_distance(tier, dtype):
         check_distance(x, y, dtype)
         check_distance(x[:1], y, dtype, difference=True)
         check_distance(x, y[:1], dtype, wide_out=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tier", TIERS)
+def test_cosine(tier, dtype):
+    shape, wide = TIERS[tier][0], compute_dtype(dtype)
+    x, y = (stored(with_outliers(normal(shape, dtype, seed), dtype), dtype) for seed in (0, 1))
+    y, dout = y[::-1], normal(shape[::2], wide, 2)
+    for epsilon in (0.0, 1e-12):
+        fields = normalization_fields(dtype, shape, epsilon, "max_squared")
+        inputs = {"x": (x, dtype), "y": (y, dtype)}
+        truths = reference.cosine(x, y, 1, epsilon, dtype, dout)
+        truths["out"].check(run("cosine", fields, inputs, {"out": (dout.shape, wide)})["out"], wide)
+        outputs = {"dx": (shape, dtype), "dy": (shape, dtype)}
+        reference.check_all(
+            run("cosine_grad", fields, inputs | {"dout": (dout, wide)}, outputs), truths, dtype
+        )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", HARD_KINDS)
+def test_root_of_distance(kind, dtype):
+    for shape in [(40, 3), (2, 17_000)]:
+        x, y = hard_points(kind, shape, dtype, 0), hard_points(kind, (1, shape[1]), dtype, 1)
+        wide = compute_dtype(dtype)
+        fields = distance_fields(dtype, wide, len(x), 1, shape[1]) | {"root": True}
+        out = run(
+            "distance", fields, {"x": (x, dtype), "y": (y, dtype)}, {"out": ((len(x), 1), wide)}
+        )
+        reference.root_distance(x, y, 1)["out"].check(out["out"], wide)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", HARD_KINDS)
+def test_pairwise(kind, metric, dtype):
+    x, y = hard_points(kind, (2, 67, 19), dtype, 0), hard_points(kind, (2, 70, 19), dtype, 1)
+    fields, wide = point_fields(dtype, metric, x.shape, y.shape), compute_dtype(dtype)
+    out = run("pairwise", fields, {"x": (x, dtype), "y": (y, dtype)}, {"out": ((2, 67, 70), wide)})
+    reference.pairwise(x, y, metric).check(out["out"], wide)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("x_shape", "y_rows"), [((2, 67, 70), 37), ((1, 3, 2), 0), ((1, 1, 1), 5000)]
+)
+def test_pull(x_shape, y_rows, dtype):
+    y_shape = (x_shape[0], y_rows, x_shape[2])
+    x, y = hard_points("two clusters", x_shape, dtype, 0), hard_points("far", y_shape, dtype, 1)
+    weights = normal((*x_shape[:2], y_rows), dtype, 2)
+    inputs = {"x": (x, dtype), "y": (y, dtype), "weights": (weights, dtype)}
+    out = run(
+        "pull", point_fields(dtype, METRICS[0], x_shape, y_shape), inputs, {"out": (x_shape, dtype)}
+    )
+    reference.pull(x, y, weights).check(out["out"], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("rows", "key_rows", "k"), [(70, None, 69), (1, 1000, 3), (67, 130, 1)])
+def test_neighbors(rows, key_rows, k, metric, dtype):
+    x = hard_points("duplicates and zeros", (1, rows, 5), dtype, 0) + (key_rows is not None)
+    y = x if key_rows is None else hard_points("duplicates and zeros", (1, key_rows, 5), dtype, 1)
+    fields, wide = point_fields(dtype, metric, x.shape, y.shape), compute_dtype(dtype)
+    inputs = {"x": (x, dtype), "y": (y, dtype)}
+    found = run(
+        "neighbors",
+        fields | {"k": k, "exclude_self": key_rows is None},
+        inputs,
+        {"distances": ((rows, k), wide), "indices": ((rows, k), "int64")},
+    )
+    reference.check_neighbors(*found.values(), x[0], key_rows and y[0], metric, wide)
+    matrix = run("pairwise", fields, inputs, {"out": ((rows, y.shape[1]), wide)})["out"]
+    if key_rows is None:
+        np.fill_diagonal(matrix, np.inf)
+    np.testing.assert_array_equal(found["indices"], np.argsort(matrix, 1, kind="stable")[:, :k])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments
-from tf_normops._distance import row_count, squared_distance_as
+from tf_normops._distance import row_count, squared_distance_as, wide_distance
+from tf_normops._similarity import cosines_shape, wide_cosine
 from tf_normops.layers._base import Layer, Shape, register
 
 
@@ -41,15 +42,8 @@ class _PairLayer(Layer):
         return keras.KerasTensor(shape, self.dtype)
 
 
-@register
-class SquaredL2Distance(_PairLayer):
-    """The squared distance between the rows of `[x, y]`. See `tf_normops.squared_l2_distance`.
-
-    A row of the output is masked when either input has that row wholly masked.
-    """
-
-    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        return squared_distance_as(tf.as_dtype(self.dtype), *self._operands(inputs), False)[0]
+class _RowDistance(_PairLayer):
+    """A row of the output is masked when either input has that row wholly masked."""
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         return (row_count(type(self).__name__, *self._pair(input_shape)), 1)
@@ -67,3 +61,55 @@ class SquaredL2Distance(_PairLayer):
 
 def _any_in_row(mask: Any) -> Any:
     return keras.ops.any(mask, axis=list(range(1, len(mask.shape))))
+
+
+@register
+class SquaredL2Distance(_RowDistance):
+    """The squared distance between the rows of `[x, y]`. See `tf_normops.squared_l2_distance`."""
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        return squared_distance_as(tf.as_dtype(self.dtype), *self._operands(inputs), False)[0]
+
+
+@register
+class L2Distance(_RowDistance):
+    """The distance between the rows of `[x, y]`. See `tf_normops.l2_distance`."""
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.cast(wide_distance(*self._operands(inputs)), self.dtype)
+
+
+@register
+class CosineSimilarity(_PairLayer):
+    """The cosine between the vectors of `[x, y]`. See `tf_normops.cosine_similarity`.
+
+    A cosine is masked when either of its vectors is wholly masked.
+    """
+
+    def __init__(self, axis: int = -1, epsilon: float = 1e-12, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = _arguments.integer(type(self).__name__, "axis", axis)
+        self.epsilon = _arguments.epsilon(type(self).__name__, epsilon)
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.cast(wide_cosine(*self._operands(inputs), self.axis, self.epsilon), self.dtype)
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        x, y = map(tf.TensorShape, self._pair(input_shape))
+        return cosines_shape(type(self).__name__, x, y, self.axis)
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Sequence[Any] | None = None) -> Any:
+        if mask is None or all(item is None for item in mask):
+            return None
+        x, y = (keras.ops.ones_like(tensor, "bool") for tensor in inputs)
+        kept = keras.ops.logical_and(x, y)
+        for tensor, item in zip(inputs, mask, strict=True):
+            if item is not None:
+                # A Keras mask covers the leading axes of its tensor.
+                for _ in range(len(tensor.shape) - len(item.shape)):
+                    item = keras.ops.expand_dims(item, -1)
+                kept = keras.ops.logical_and(kept, item)
+        return keras.ops.any(kept, axis=self.axis)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "axis": self.axis, "epsilon": self.epsilon}

@@ -1,0 +1,103 @@
+// The k nearest of the keys seen so far.
+#ifndef NORMOPS_CORE_NEAREST_H_
+#define NORMOPS_CORE_NEAREST_H_
+
+#include <limits>
+
+#include "cc/core/args.h"
+
+namespace normops {
+
+// A heap with the worst on top, kept in the arrays that will be the result. Its order is total (by
+// distance, NaN last, then by index), so the result does not depend on the order of the offers.
+template <class F>
+struct Nearest {
+  // Fills it with places that any key beats.
+  NORMOPS_SHARED void Clear() const {
+    for (int64_t i = 0; i < k; ++i) {
+      distances[i] = std::numeric_limits<F>::quiet_NaN();
+      indices[i] = std::numeric_limits<int64_t>::max();
+    }
+  }
+
+  // A key at this distance or beyond can only get in by a lower index. NaN until the heap is full.
+  NORMOPS_SHARED F bound() const { return distances[0]; }
+
+  NORMOPS_SHARED void Offer(F distance, int64_t index) const {
+    if (Before(distance, index, distances[0], indices[0])) ReplaceTop(distance, index, k);
+  }
+
+  NORMOPS_SHARED void Merge(const Nearest& other) const {
+    for (int64_t i = 0; i < k; ++i) Offer(other.distances[i], other.indices[i]);
+  }
+
+  // Nearest first. It is no heap afterwards.
+  NORMOPS_SHARED void Sort() const {
+    for (int64_t last = k - 1; last > 0; --last) {
+      const F distance = distances[last];
+      const int64_t index = indices[last];
+      Move(0, last);
+      ReplaceTop(distance, index, last);
+    }
+  }
+
+  F* distances;
+  int64_t* indices;
+  int64_t k;
+
+ private:
+  NORMOPS_SHARED static bool Before(F a, int64_t i, F b, int64_t j) {
+    if (a < b || b < a) return a < b;
+    return (a != a) == (b != b) ? i < j : b != b;
+  }
+
+  NORMOPS_SHARED void Move(int64_t from, int64_t to) const {
+    distances[to] = distances[from];
+    indices[to] = indices[from];
+  }
+
+  NORMOPS_SHARED void ReplaceTop(F distance, int64_t index, int64_t size) const {
+    int64_t hole = 0;
+    for (int64_t child = 1; child < size; child = 2 * hole + 1) {
+      const int64_t right = child + 1;
+      if (right < size &&
+          Before(distances[child], indices[child], distances[right], indices[right])) {
+        child = right;
+      }
+      if (!Before(distance, index, distances[child], indices[child])) break;
+      Move(child, hole);
+      hole = child;
+    }
+    distances[hole] = distance;
+    indices[hole] = index;
+  }
+};
+
+// With few queries the keys are searched in several parts at once, each with heaps of its own. The
+// first part's are the outputs.
+template <class F>
+struct NearestParts {
+  NORMOPS_SHARED Nearest<F> At(int64_t part, int64_t query) const {
+    if (part == 0)
+      return {static_cast<F*>(args.distances) + query * args.k, args.indices + query * args.k,
+              args.k};
+    const int64_t offset = ((part - 1) * args.x_rows + query) * args.k;
+    return {spare_distances + offset, spare_indices + offset, args.k};
+  }
+
+  NORMOPS_SHARED void Finish(int64_t query) const {
+    for (int64_t part = 1; part < parts; ++part) At(0, query).Merge(At(part, query));
+    At(0, query).Sort();
+  }
+
+  int64_t spare_size() const { return (parts - 1) * args.x_rows * args.k; }
+
+  NeighborArgs args;
+  int64_t parts;
+  F* spare_distances = nullptr;
+  int64_t* spare_indices = nullptr;
+};
+
+}  // namespace normops
+
+#endif  // NORMOPS_CORE_NEAREST_H_

@@ -1,0 +1,182 @@
+"""Pairwise distances, nearest neighbours, and the row-wise root and cosine, where others fail."""
+
+import os
+
+import numpy as np
+import pytest
+import reference
+import tensorflow as tf
+from harness import check_cosine, check_root_distance, run_python, tensor, with_gradients
+from reference import DTYPES, HARD_KINDS, METRICS, hard_points, normal
+from simd_targets import target as target
+
+import tf_normops
+from tf_normops import cosine_similarity, l2_distance, nearest_neighbors, pairwise_distance
+
+# (N, M, D): by differences, by the expansion, in several runs and key blocks, and by rows.
+SHAPES = [(13, 37, 3), (7, 530, 17), (8, 45, 300), (3, 41, 45), (1, 9, 2), (2, 2, 0)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("metric", METRICS)
+def test_values(target, metric, dtype):
+    for kind in HARD_KINDS:
+        for n, m, d in SHAPES:
+            x, y = hard_points(kind, (n, d), dtype, 0), hard_points(kind, (m, d), dtype, 1)
+            result = pairwise_distance(tensor(x, dtype), tensor(y, dtype), metric)
+            reference.pairwise(x, y, metric).check(result, dtype, f"{kind} {n, m, d}")
+
+
+@pytest.mark.parametrize("spread", [1, 0.5, 0.3, 0.1, 0.01])
+@pytest.mark.parametrize("length", [16, 128, 4096, 70_000])
+def test_on_both_sides_of_where_the_expansion_is_trusted(spread, length):
+    x = reference.stored(0.7 + spread * np.sign(normal((9, length), "float32")) / 2, "float32")
+    for metric in METRICS:
+        reference.pairwise(x, x, metric).check(
+            pairwise_distance(tensor(x, "float32"), None, metric), "float32"
+        )
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("length", [3, 40])
+def test_symmetric_and_zero_between_identical_rows(target, metric, length):
+    x = np.tile(normal((350, length), "float32") + 1, (2, 1))
+    matrix = pairwise_distance(tensor(x, "float32"), metric=metric).numpy()
+    np.testing.assert_array_equal(matrix, matrix.T)
+    np.testing.assert_array_equal(matrix[:, :350], matrix[:, 350:])
+    assert not matrix.diagonal().any()
+    assert (matrix >= 0).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("kind", HARD_KINDS[:4])
+def test_gradient_is_accurate(target, kind, dtype):
+    x, y = hard_points(kind, (2, 50, 131), dtype, 0), hard_points(kind, (2, 70, 131), dtype, 0)
+    dout = normal((2, 50, 70), dtype, 2)
+    _, dx, dy = with_gradients(
+        pairwise_distance, [tensor(x, dtype), tensor(y, dtype)], [tensor(dout, dtype)]
+    )
+    distances = reference.pairwise(x, y, "euclidean").value
+    weights = np.where(distances > 0, dout / np.where(distances > 0, distances, 1), 0)
+    reference.pull(x, y, weights).check(dx, dtype, "dx")
+    reference.pull(y, x, weights.swapaxes(1, 2)).check(dy, dtype, "dy")
+
+
+def test_a_zero_vector_is_at_cosine_distance_one_with_gradient_zero():
+    x = tf.constant([[0.0, 0], [3, 4]])
+    out, dx = with_gradients(
+        lambda x: pairwise_distance(x, metric="cosine"), [x], [tf.ones((2, 2))]
+    )
+    np.testing.assert_array_equal(out, [[1, 1], [1, 0]])
+    np.testing.assert_allclose(dx, np.zeros((2, 2)), atol=1e-7)
+
+
+@pytest.mark.parametrize("others", [0, 100])
+def test_close_points_far_from_the_origin(others):
+    x = np.vstack([[[10000, 0], [10001, 0]], normal((others, 2), "float32")]).astype(np.float32)
+    assert pairwise_distance(x)[0, 1] == l2_distance(x[:1], x[1:2]) == 1
+
+
+def test_float16_distance_beyond_the_range_of_its_square():
+    x, y = tensor([[0]], "float16"), tensor([[300]], "float16")
+    assert pairwise_distance(x, y) == l2_distance(x, y) == nearest_neighbors(x, y)[0] == 300
+
+
+def test_cosine_of_a_vector_with_itself_has_an_angle():
+    x = np.vstack([[[2, 3]], normal((1000, 2), "float32")]).astype(np.float32)
+    assert np.isfinite(tf.acos(cosine_similarity([x, x], [x, -x]))).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", HARD_KINDS)
+def test_rows_of_every_kind(kind, dtype):
+    x, y = (hard_points(kind, (30, 5), dtype, seed) for seed in (0, 1))
+    check_cosine(x, y, dtype, epsilon=1e-6)
+    check_root_distance(x, y, dtype)
+    check_root_distance(x, x, dtype)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_nan_stays_in_its_own_row_and_column_and_ranks_last(metric):
+    x = normal((40, 20), "float32").astype(np.float32)
+    x[1, 3] = np.nan
+    bad = np.arange(40) == 1
+    np.testing.assert_array_equal(np.isnan(pairwise_distance(x, metric=metric)), bad[:, None] | bad)
+    distances, indices = nearest_neighbors(x, None, 39, metric)
+    np.testing.assert_array_equal(indices[1], np.delete(np.arange(40), 1))
+    assert (indices.numpy()[~bad, -1] == 1).all()
+    assert np.isnan(distances[:, -1]).all()
+
+
+@pytest.mark.parametrize(("x", "y"), [((0, 3), (2, 3)), ((2, 3), (0, 3)), ((0, 2, 3), (4, 3))])
+def test_empty_sets(x, y):
+    inputs = [tf.ones(x), tf.ones(y)]
+    out, dx, dy = with_gradients(pairwise_distance, inputs, [tf.ones((*x[:-1], y[0]))])
+    assert (out.shape, dx.shape, dy.shape) == ((*x[:-1], y[0]), x, y)
+    assert not dx.any() and not dy.any()
+
+
+def test_static_shapes():
+    def shape(function, *shapes):
+        concrete = tf.function(function).get_concrete_function(*map(tf.TensorSpec, shapes))
+        return concrete.outputs[0].shape.as_list()
+
+    assert shape(pairwise_distance, [None, 5, 3], [7, None]) == [None, 5, 7]
+    assert shape(cosine_similarity, [None, 1, 3], [4, None]) == [None, 4]
+    assert shape(lambda x: nearest_neighbors(x, k=2), [None, None]) == [None, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(
+    ("n", "m", "d", "k"), [(200, None, 16, 1), (9, 70, 3, 70), (1, 30_000, 20, 5)]
+)
+def test_neighbors(target, n, m, d, k, metric, dtype):
+    for kind in ("two clusters", "duplicates and zeros"):
+        queries, keys = (
+            hard_points(kind, (n, d), dtype, 0),
+            m and hard_points(kind, (m, d), dtype, 1),
+        )
+        inputs = [tensor(queries, dtype), m and tensor(keys, dtype)]
+        distances, indices = nearest_neighbors(*inputs, k, metric)
+        assert indices.dtype == tf.int64
+        reference.check_neighbors(distances, indices.numpy(), queries, keys, metric, dtype)
+        # Ranked before any rounding to 16 bits, with ties to the lower index.
+        wide = [
+            m if item is None else tf.cast(item, reference.compute_dtype(dtype)) for item in inputs
+        ]
+        matrix = pairwise_distance(*wide, metric).numpy()
+        if m is None:
+            np.fill_diagonal(matrix, np.inf)
+        np.testing.assert_array_equal(indices, np.argsort(matrix, 1, kind="stable")[:, :k])
+
+
+def test_neighbors_from_stock_ops_rank_alike():
+    x = hard_points("duplicates and zeros", (30, 3), "float32", 0).astype(np.float32)
+    x[4] = np.nan
+    with tf_normops.portable():
+        stock = nearest_neighbors(x, None, 29)
+    np.testing.assert_array_equal(stock[1], nearest_neighbors(x, None, 29)[1])
+
+
+def test_neighbors_never_store_the_matrix():
+    grown = run_python(
+        """
+        import resource, tensorflow as tf, tf_normops
+
+        queries, keys = tf.random.uniform((10_000, 4)), tf.random.uniform((1_000_000, 4))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        tf_normops.nearest_neighbors(queries, keys, 10, "cosine")
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        """
+    )
+    assert int(grown) < 50 * 1024
+
+
+@pytest.mark.skipif(
+    not os.environ.get("NORMOPS_LARGE_TESTS"), reason="set NORMOPS_LARGE_TESTS=1 (9 GB)"
+)
+def test_more_than_two_to_the_31_entries():
+    x = normal((46_342, 2), "float32")
+    last = pairwise_distance(tensor(x, "float32"))[-1:]
+    reference.pairwise(x[-1:], x, "euclidean").check(last, "float32")

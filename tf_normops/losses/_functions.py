@@ -1,0 +1,149 @@
+"""The losses as functions. None needs more memory than a few matrices of batch x batch."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_normops import _arguments
+from tf_normops.losses._batch import Batch, DistanceMetric, column, mine
+
+register = keras.saving.register_keras_serializable(package="tf_normops")
+
+
+def _count_at_most(rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """tf.searchsorted(rows, values, "right"), which under XLA would compare all with all."""
+    size = tf.shape(rows)[1]
+
+    def halve(count: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        step = (left + 1) // 2
+        probe = tf.minimum(count + step, size)
+        return tf.where(
+            tf.gather(rows, probe - 1, batch_dims=1) <= values, probe, count
+        ), left - step
+
+    start = tf.zeros_like(values, tf.int32), size
+    return tf.while_loop(lambda _, left: left > 0, halve, start, maximum_iterations=32)[0]
+
+
+@register
+@tf.autograph.experimental.do_not_convert
+def triplet_semihard_loss(
+    y_true: Any, y_pred: Any, margin: float = 1.0, distance_metric: DistanceMetric = "L2"
+) -> tf.Tensor:
+    """The mean over positive pairs (a, p) of `max(margin + d_ap - d_an, 0)`.
+
+    n is the nearest negative that is farther from a than p is, or else the farthest negative.
+
+    Args:
+        y_true: Class labels, of shape `(B,)` or `(B, 1)`.
+        y_pred: Embeddings, of shape `(B, D)`. The loss is float32 if they are 16-bit.
+        margin: How much farther than the positive the negative should be.
+        distance_metric: "L2", "squared-L2", "angular" (1 minus the cosine), or a callable from
+            embeddings to their distance matrix.
+    """
+
+    def total_and_count(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        fixed = tf.stop_gradient(batch.distances)
+        negated, order = tf.math.top_k(
+            -tf.where(batch.negative, fixed, math.inf), tf.shape(fixed)[1]
+        )
+        negatives = tf.reduce_sum(tf.cast(batch.negative, tf.int32), 1, keepdims=True)
+        rank = tf.maximum(tf.minimum(_count_at_most(-negated, fixed), negatives - 1), 0)
+        # Gathering from the flat matrix has a cheaper gradient than a batched gather.
+        row_starts = tf.range(tf.shape(fixed, tf.int64)[0])[:, None] * tf.shape(fixed, tf.int64)[1]
+        chosen = row_starts + tf.cast(tf.gather(order, rank, batch_dims=1), tf.int64)
+        negative = tf.gather_nd(tf.reshape(batch.distances, [-1]), chosen[..., None])
+        losses = tf.nn.relu(tf.cast(margin, fixed.dtype) + batch.distances - negative)
+        return tf.reduce_sum(tf.where(batch.positive, losses, 0)), tf.math.count_nonzero(
+            batch.positive
+        )
+
+    return mine(
+        "triplet_semihard_loss",
+        "TripletSemiHardLoss",
+        y_true,
+        y_pred,
+        distance_metric,
+        total_and_count,
+    )
+
+
+@register
+@tf.autograph.experimental.do_not_convert
+def triplet_hard_loss(
+    y_true: Any,
+    y_pred: Any,
+    margin: float = 1.0,
+    soft: bool = False,
+    distance_metric: DistanceMetric = "L2",
+) -> tf.Tensor:
+    """The mean over anchors of `max(gap + margin, 0)`, or of `softplus(gap)` if `soft`.
+
+    The gap is the distance of the farthest positive (0 if there is none) minus that of the nearest
+    negative. The other arguments are those of `triplet_semihard_loss`.
+    """
+
+    def total_and_count(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        distances = batch.distances
+        farthest = tf.reduce_max(tf.where(batch.positive, distances, 0), 1)
+        gap = farthest - tf.reduce_min(tf.where(batch.negative, distances, distances.dtype.max), 1)
+        losses = tf.nn.softplus(gap) if soft else tf.nn.relu(gap + tf.cast(margin, gap.dtype))
+        return tf.reduce_sum(losses), tf.size(losses)
+
+    return mine(
+        "triplet_hard_loss", "TripletHardLoss", y_true, y_pred, distance_metric, total_and_count
+    )
+
+
+@register
+@tf.autograph.experimental.do_not_convert
+def lifted_struct_loss(y_true: Any, y_pred: Any, margin: float = 1.0) -> tf.Tensor:
+    """Half the mean over positive pairs (i, j) of `max(J, 0)²`.
+
+    `J = d_ij + log(sum(exp(margin - d)))`, the sum being over the negatives of i and of j. The
+    arguments are those of `triplet_semihard_loss`.
+    """
+
+    def total_and_count(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        distances = batch.distances
+        exponents = tf.cast(margin, distances.dtype) - distances
+        own = tf.reduce_logsumexp(tf.where(batch.negative, exponents, distances.dtype.min), 1)
+        # log(exp(a) + exp(b)), relative to the larger so that neither overflows nor cancels.
+        larger = tf.stop_gradient(tf.maximum(own[:, None], own[None, :]))
+        both = larger + tf.math.log(tf.exp(own[:, None] - larger) + tf.exp(own[None, :] - larger))
+        excess = tf.where(batch.positive, tf.nn.relu(distances + both), 0)
+        return tf.reduce_sum(excess * excess), 2 * tf.math.count_nonzero(batch.positive)
+
+    return mine("lifted_struct_loss", "LiftedStructLoss", y_true, y_pred, "L2", total_and_count)
+
+
+@register
+@tf.autograph.experimental.do_not_convert
+def contrastive_loss(y_true: Any, y_pred: Any, margin: float = 1.0) -> tf.Tensor:
+    """`y d² + (1 - y) max(margin - d, 0)²` for each pair.
+
+    Args:
+        y_true: 1 for a similar pair and 0 for another, of shape `(B,)` or `(B, 1)`.
+        y_pred: The pairs' distances, of shape `(B,)` or `(B, 1)`.
+        margin: How far apart the other pairs should be.
+
+    Returns:
+        A tensor of shape `(B,)`, in float32 if the distances are 16-bit.
+    """
+    function = "contrastive_loss"
+    distance = column(function, "y_pred", _arguments.float_tensor(function, "y_pred", y_pred))
+    distance = tf.cast(distance, _arguments.COMPUTE_DTYPES[distance.dtype])
+    similar = tf.cast(
+        column(function, "y_true", _arguments.tensor(function, y_true)), distance.dtype
+    )
+    if not similar.shape.is_compatible_with(distance.shape):
+        raise ValueError(
+            f"{function}: y_true has {similar.shape[0]} values and y_pred has {distance.shape[0]}, "
+            "but they must have equally many"
+        )
+    similar = tf.reshape(similar, tf.shape(distance))
+    shortfall = tf.maximum(tf.cast(margin, distance.dtype) - distance, 0)
+    # In this order a weight of 0 cancels a distance whose square would overflow.
+    return similar * distance * distance + (1 - similar) * shortfall * shortfall
