@@ -26,17 +26,16 @@ def _time(runner: Runner, calls: int) -> float:
 def interleaved(runners: dict[str, Runner], rounds: int, turn: float = 0.02) -> dict[str, Timing]:
     """Gives each runner a turn of about `turn` seconds in every round, so drift hits all alike.
 
-    Each turn opens with an untimed call, which warms the caches that the rival before it cooled.
+    A turn opens with an untimed call, which warms the caches that the rival before it cooled,
+    unless a call is too long for that to matter.
     """
-    calls = {}
-    for name, runner in runners.items():
-        _time(runner, 2)
-        calls[name] = max(1, round(turn / _time(runner, 1)))
+    once = {name: min(_time(runner, 1), _time(runner, 1)) for name, runner in runners.items()}
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
-            runner()
-            samples[name].append(_time(runner, calls[name]))
+            if once[name] < 0.1:
+                runner()
+            samples[name].append(_time(runner, max(1, round(turn / once[name]))))
     timings = {}
     for name, seconds in samples.items():
         low, median, high = statistics.quantiles(seconds, n=4)

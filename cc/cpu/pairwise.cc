@@ -18,35 +18,45 @@ namespace {
 
 template <class F>
 void PairwiseIn(const PairwiseArgs& args, const ThreadPool& pool) {
-  ForEachDistance(args, PointPlan<F>(args, 1, pool.threads), pool,
-                  [&](int64_t, int64_t query, int64_t key, const F* distances, int64_t count) {
-                    std::copy_n(distances, count,
-                                static_cast<F*>(args.out) + query * args.y_rows + key);
-                  });
+  const auto keep = [&](int64_t, int64_t query, int64_t first, int64_t keys,
+                        const Strips<F>& strips, int64_t r) HWY_ATTR {
+    F* const out = static_cast<F*>(args.out);
+    ForEachVec<F>(query * args.y_rows + first, keys, [&](auto at, int64_t key) HWY_ATTR {
+      // The same place in the next strip: rows this short are over before the hardware notices.
+      Prefetch(out, at.offset + kTileRows * args.y_rows);
+      at.Store(strips.Distances(r, key), out);
+    });
+  };
+  ForEachDistance(args, PointPlan<F>(args, 1, 4, pool.threads), pool, keep);
 }
 
 template <class F>
 void NeighborsIn(const NeighborArgs& args, const ThreadPool& pool) {
-  // A part much shorter than this would spend its time filling heaps.
-  const PointPlan<F> plan(args, 256 * args.k, pool.threads);
+  // Few and long parts, since each must fill its heaps anew.
+  const PointPlan<F> plan(args, 256 * args.k, 2, pool.threads);
   NearestParts<F> nearest{args, plan.parts};
   std::vector<F> spare_distances(nearest.spare_size());
   std::vector<int64_t> spare_indices(nearest.spare_size());
   nearest.spare_distances = spare_distances.data();
   nearest.spare_indices = spare_indices.data();
 
-  const auto select = [&](int64_t part, int64_t query, int64_t first, const F* distances,
-                          int64_t count) HWY_ATTR {
+  const auto select = [&](int64_t part, int64_t query, int64_t first, int64_t keys,
+                          const Strips<F>& strips, int64_t r) HWY_ATTR {
     const Tag<F> d;
     const Nearest<F> heap = nearest.At(part, query);
     if (first == part * plan.part_keys) heap.Clear();
-    for (int64_t i = 0; i < count; i += kLanes<F>) {
-      // Keys come in ascending order, so a tie with the bound loses.
-      if (HWY_LIKELY(hn::AllTrue(d, hn::Ge(Load(distances + i), hn::Set(d, heap.bound())))))
-        continue;
-      for (int64_t j = i; j < std::min(i + kLanes<F>, count); ++j) {
-        if (!args.exclude_self || first + j != query) heap.Offer(distances[j], first + j);
+    // Keys come in ascending order, so a tie with the bound loses.
+    Vec<F> beyond = hn::Set(d, strips.SquareBeyond(heap.bound()));
+    for (int64_t key = 0; key < keys; key += kLanes<F>) {
+      if (HWY_LIKELY(hn::AllTrue(d, hn::Ge(strips.Squares(r, key), beyond)))) continue;
+      F distances[kLanes<F>];
+      Store(strips.Distances(r, key), distances);
+      for (int64_t lane = 0; lane < std::min(kLanes<F>, keys - key); ++lane) {
+        const int64_t index = first + key + lane;
+        if (distances[lane] >= heap.bound() || (args.exclude_self && index == query)) continue;
+        heap.Offer(distances[lane], index);
       }
+      beyond = hn::Set(d, strips.SquareBeyond(heap.bound()));
     }
   };
   ForEachDistance(args, plan, pool, select);

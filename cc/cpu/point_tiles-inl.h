@@ -124,6 +124,7 @@ class Strips {
 
   explicit Strips(const PointSets& sets)
       : sets_(sets),
+        metric_(sets.metric),
         length_(sets.length),
         width_(BlockKeys(sets)),
         // Few queries do not repay transposing the keys, and very long rows need wider sums.
@@ -136,7 +137,9 @@ class Strips {
         queries_(sets),
         keys_(sets),
         panels_(hwy::AllocateAligned<F>(by_rows_ ? 1 : width_ * length_ + 1)),
-        strip_(kTileRows * width_) {}
+        strip_(hwy::AllocateAligned<F>(kTileRows * width_)) {
+    std::fill_n(strip_.get(), kTileRows * width_, F{1});
+  }
 
   void LoadQueries(int64_t first, int64_t count) { queries_.Load(sets_.x, first, count, expands_); }
 
@@ -157,42 +160,78 @@ class Strips {
     }
   }
 
-  // Computes the strip of the loaded queries from `query` on, and returns how many rows it has.
+  // Computes the squared distances of the loaded queries from `query` on, and returns how many
+  // rows the strip has.
   HWY_NOINLINE int64_t Compute(int64_t query) {
-    const int64_t rows = std::min<int64_t>(kTileRows, queries_.count() - query);
+    query_ = query;
+    const int64_t rows = std::min<int64_t>(kTileRows, queries_.count() - query),
+                  keys = keys_.count();
+    const F* x[kTileRows];
+    for (int r = 0; r < kTileRows; ++r) x[r] = queries_.row(query + r);
     for (int64_t r = 0; by_rows_ && r < rows; ++r) {
-      for (int64_t key = 0; key < keys_.count(); ++key) {
-        row(r)[key] = SumOfSquares<true>(queries_.row(query + r), keys_.row(key), length_);
+      for (int64_t key = 0; key < keys; ++key) {
+        strip_[Place(r, key)] = SumOfSquares<true>(x[r], keys_.row(key), length_);
       }
     }
-    for (int64_t key = 0; !by_rows_ && key < keys_.count(); key += kPanel) {
-      expands_ ? Expand(query, key) : Tile<false>(query, key, row(0) + key, width_);
-    }
-    for (int64_t r = 0; r < rows; ++r) {
-      if (sets_.metric == Metric::kEuclidean) TakeRoots(query + r, row(r));
-      if (sets_.metric == Metric::kCosine) Halve(query + r, row(r));
+    for (int64_t key = 0; !by_rows_ && key < keys; key += kPanel) {
+      expands_ ? Expand(x, key) : Differences(x, key, &strip_[Place(0, key)]);
     }
     return rows;
   }
 
-  // Padded to whole SIMD vectors.
-  F* row(int64_t r) { return strip_.data() + r * width_; }
+  // A SIMD vector of row r, from `key` on. Lanes past the last key hold anything.
+  HWY_INLINE Vec<F> Squares(int64_t r, int64_t key) const {
+    return hn::Load(d, &strip_[Place(r, key)]);
+  }
+
+  // The same in the metric.
+  HWY_INLINE Vec<F> Distances(int64_t r, int64_t key) const {
+    const Vec<F> squares = Squares(r, key);
+    if (metric_ == Metric::kSquaredEuclidean) return squares;
+    if (metric_ == Metric::kCosine) {
+      // A zero vector is at distance 1 from everything, except from a NaN.
+      const Vec<F> x_square = hn::Set(d, queries_.squares()[query_ + r]);
+      const auto zero = hn::Eq(hn::Mul(x_square, Load(keys_.squares() + key)), hn::Zero(d));
+      const Vec<F> half = hn::Mul(squares, hn::Set(d, 0.5)), two = hn::Set(d, 2);
+      return hn::IfThenElse(zero, hn::Set(d, 1), hn::IfThenElse(hn::Gt(half, two), two, half));
+    }
+    const auto out_of_range = hn::Or(hn::Lt(squares, hn::Set(d, least_square_)),
+                                     hn::Gt(squares, hn::Set(d, std::numeric_limits<F>::max())));
+    if (HWY_LIKELY(hn::AllFalse(d, out_of_range))) return hn::Sqrt(squares);
+    F roots[L] = {};
+    TakeRootsCarefully(r, key, roots);
+    return Load(roots);
+  }
+
+  // Squares from here up give `distance` or more. NaN where that cannot be said.
+  F SquareBeyond(F distance) const {
+    if (metric_ != Metric::kEuclidean) return metric_ == Metric::kCosine ? 2 * distance : distance;
+    const F square = distance * distance * (1 + 4 * std::numeric_limits<F>::epsilon());
+    if (distance == 0) return 0;
+    return std::isfinite(square) ? std::max(square, least_square_)
+                                 : std::numeric_limits<F>::quiet_NaN();
+  }
 
  private:
-  // A tile of dot products, or of squared distances.
+  using Tile = Vecs<F, 2 * kTileRows>;
+
+  // The strip is stored a tile after another.
+  HWY_INLINE static size_t Place(size_t r, size_t key) {
+    return (key / kPanel * kTileRows + r) * kPanel + key % kPanel;
+  }
+
+  // A tile of dot products, or of squared distances. `spare` holds the totals between runs.
   template <bool kDot>
-  HWY_NOINLINE void Tile(int64_t query, int64_t key, F* HWY_RESTRICT out, int64_t stride) const {
-    const F* rows[kTileRows];
-    HWY_UNROLL(6)
-    for (int r = 0; r < kTileRows; ++r) rows[r] = queries_.row(query + r);
-    const F* const panel = panels_.get() + key * length_;
-    int64_t c = 0;
-    do {
+  HWY_INLINE Tile Sum(const F* const* rows, int64_t key, F* HWY_RESTRICT spare) const {
+    const int64_t length = length_;
+    const F* panel = panels_.get() + key * length;
+    for (int64_t c = 0;;) {
       const bool first = c == 0;
-      auto sums = Vecs<F, 2 * kTileRows>::Zero();
-      for (const int64_t end = std::min(c + kRun, length_); c < end; ++c) {
-        const Vec<F> left = hn::Load(d, panel + c * kPanel),
-                     right = hn::Load(d, panel + c * kPanel + L);
+      Tile sums = Tile::Zero();
+      HWY_UNROLL(2)
+      for (const int64_t end = std::min(c + kRun, length); c < end; ++c, panel += kPanel) {
+        Prefetch(panel, 16 * kPanel);
+        const Vec<F> left = hn::Load(d, panel), right = hn::Load(d, panel + L);
         HWY_UNROLL(6)
         for (int r = 0; r < kTileRows; ++r) {
           const Vec<F> x = hn::Set(d, rows[r][c]);
@@ -200,12 +239,13 @@ class Strips {
           sums[2 * r + 1] = AddTerm<kDot>(x, right, sums[2 * r + 1]);
         }
       }
-      HWY_UNROLL(12)
-      for (int i = 0; i < 2 * kTileRows; ++i) {
-        F* const to = out + i / 2 * stride + i % 2 * L;
-        Store(first ? sums[i] : hn::Add(sums[i], Load(to)), to);
+      if (!first) {
+        HWY_UNROLL(12)
+        for (int i = 0; i < Tile::kSize; ++i) sums[i] = hn::Add(sums[i], Load(spare + i * L));
       }
-    } while (c < length_);
+      if (c == length) return sums;
+      Keep(sums, spare);
+    }
   }
 
   template <bool kDot>
@@ -213,88 +253,76 @@ class Strips {
     return kDot ? hn::MulAdd(x, y, sum) : hn::MulAdd(hn::Sub(x, y), hn::Sub(x, y), sum);
   }
 
-  HWY_INLINE void Expand(int64_t query, int64_t key) {
-    F* const out = row(0) + key;
-    const int64_t width = width_;
-    Tile<true>(query, key, out, width);
-    const F *const x_squares = queries_.squares() + query, *const y_squares = keys_.squares() + key;
-    const Vec<F> share = hn::Set(d, least_share_), least = hn::Set(d, least_square_);
-    // Doubtful entries are marked by a negative value. A sum that overflows gives NaN below.
-    Vec<F> marks = hn::Zero(d);
+  HWY_INLINE static void Keep(const Tile& tile, F* out) {
     HWY_UNROLL(12)
-    for (int i = 0; i < 2 * kTileRows; ++i) {
-      F* const at = out + i / 2 * width + i % 2 * L;
-      const Vec<F> both = hn::Add(hn::Set(d, x_squares[i / 2]), Load(y_squares + i % 2 * L));
-      const Vec<F> square = hn::NegMulAdd(hn::Set(d, 2), Load(at), both);
-      const auto sure = hn::Ge(hn::NegMulAdd(share, both, square), least);
-      const Vec<F> kept = hn::IfThenElse(sure, square, hn::Set(d, -1));
-      marks = hn::Or(marks, kept);
-      Store(kept, at);
+    for (int i = 0; i < Tile::kSize; ++i) Store(tile[i], out + i * L);
+  }
+
+  HWY_NOINLINE void Differences(const F* const* rows, int64_t key, F* out) const {
+    Keep(Sum<false>(rows, key, out), out);
+  }
+
+  HWY_INLINE void Expand(const F* const* rows, int64_t key) {
+    F* const out = &strip_[Place(0, key)];
+    const F *const x_squares = queries_.squares() + query_, *const y_squares =
+                                                                keys_.squares() + key;
+    const auto both = [&](int i) HWY_ATTR {
+      return hn::Add(hn::Set(d, x_squares[i / 2]), Load(y_squares + i % 2 * L));
+    };
+    // A sum that has overflowed makes NaN here, and so is not trusted.
+    const auto trusted = [share = least_share_, least = least_square_](Vec<F> square,
+                                                                       Vec<F> sum) HWY_ATTR {
+      return hn::Ge(hn::NegMulAdd(hn::Set(d, share), sum, square), hn::Set(d, least));
+    };
+    const Tile dots = Sum<true>(rows, key, out);
+    auto all_trusted = hn::FirstN(d, L);
+    HWY_UNROLL(12)
+    for (int i = 0; i < Tile::kSize; ++i) {
+      const Vec<F> sum = both(i), square = hn::NegMulAdd(hn::Set(d, 2), dots[i], sum);
+      all_trusted = hn::And(all_trusted, trusted(square, sum));
+      Store(square, out + i * L);
     }
-    if (hn::AllFalse(d, hn::IsNegative(marks))) return;
+    if (HWY_LIKELY(hn::AllTrue(d, all_trusted))) return;
     F exact[kTileRows * kPanel];
-    Tile<false>(query, key, exact, kPanel);
-    for (int i = 0; i < 2 * kTileRows; ++i) {
-      F* const at = out + i / 2 * width + i % 2 * L;
-      Store(hn::IfNegativeThenElse(Load(at), Load(exact + i * L), Load(at)), at);
+    Differences(rows, key, exact);
+    for (int i = 0; i < Tile::kSize; ++i) {
+      const Vec<F> square = Load(out + i * L);
+      Store(hn::IfThenElse(trusted(square, both(i)), square, Load(exact + i * L)), out + i * L);
     }
   }
 
-  HWY_INLINE void TakeRoots(int64_t query, F* values) const {
-    const Vec<F> least = hn::Set(d, least_square_),
-                 most = hn::Set(d, std::numeric_limits<F>::max());
-    for (int64_t key = 0, count = keys_.count(); key < count; key += L) {
-      const Vec<F> squares = Load(values + key);
-      if (HWY_LIKELY(hn::AllFalse(d, hn::Or(hn::Lt(squares, least), hn::Gt(squares, most))))) {
-        Store(hn::Sqrt(squares), values + key);
-      } else {
-        TakeRootsCarefully(query, key, std::min(key + L, count), values);
-      }
-    }
-  }
-
-  HWY_NOINLINE void TakeRootsCarefully(int64_t query, int64_t begin, int64_t end, F* values) const {
-    const F* const x = queries_.row(query);
-    for (int64_t key = begin; key < end; ++key) {
-      const F* const y = keys_.row(key);
-      if (!OutOfRange(values[key], least_square_)) {
-        values[key] = std::sqrt(values[key]);
-      } else if (std::memcmp(x, y, length_ * sizeof(F)) != 0) {
-        values[key] = RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length_);
-      }
-    }
-  }
-
-  // A zero vector is at distance 1 from everything, except from a NaN.
-  HWY_INLINE void Halve(int64_t query, F* values) const {
-    const Vec<F> x_square = hn::Set(d, queries_.squares()[query]), two = hn::Set(d, 2);
-    for (int64_t key = 0, count = keys_.count(); key < count; key += L) {
-      const Vec<F> half = hn::Mul(Load(values + key), hn::Set(d, 0.5));
-      const auto zero = hn::Eq(hn::Mul(x_square, Load(keys_.squares() + key)), hn::Zero(d));
-      const Vec<F> capped = hn::IfThenElse(hn::Gt(half, two), two, half);
-      Store(hn::IfThenElse(zero, hn::Set(d, 1), capped), values + key);
+  HWY_NOINLINE void TakeRootsCarefully(int64_t r, int64_t first, F* roots) const {
+    const F* const x = queries_.row(query_ + r);
+    for (int64_t key = first; key < std::min(first + L, keys_.count()); ++key) {
+      const F *const y = keys_.row(key), square = strip_[Place(r, key)];
+      const bool rescale =
+          OutOfRange(square, least_square_) && std::memcmp(x, y, length_ * sizeof(F)) != 0;
+      roots[key - first] = rescale ? RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length_)
+                                   : std::sqrt(square);
     }
   }
 
   const PointSets& sets_;
+  const Metric metric_;
   const int64_t length_, width_;
   const bool by_rows_, expands_;
   const F least_square_, least_share_;
   Points<F> queries_, keys_;
-  hwy::AlignedFreeUniquePtr<F[]> panels_;
-  std::vector<F> strip_;
+  hwy::AlignedFreeUniquePtr<F[]> panels_, strip_;
+  int64_t query_ = 0;
 };
 
 // A task is one block of queries against one part of the keys. No distance depends on this.
 template <class F>
 struct PointPlan {
-  PointPlan(const PointSets& sets, int64_t least_part, int pool_threads) {
+  PointPlan(const PointSets& sets, int64_t least_part, int tasks_per_thread, int pool_threads) {
     const double work = 1.0 * sets.batch * sets.x_rows * sets.y_rows * (sets.length + 8);
     threads = std::clamp<double>(work / (256 << 10), 1, pool_threads);
     // Each block transposes the keys anew, so blocks are large, and the keys are split first.
-    query_block = std::clamp<int64_t>((256 << 10) / (sets.length + 1), 256, 1024);
+    query_block = std::clamp<int64_t>((256 << 10) / (sets.length + 1), 512, 1024);
     const int64_t block_keys = Strips<F>::BlockKeys(sets);
-    const int64_t wanted = CeilDiv(8 * threads, sets.batch * CeilDiv(sets.x_rows, query_block));
+    const int64_t wanted =
+        CeilDiv(tasks_per_thread * threads, sets.batch * CeilDiv(sets.x_rows, query_block));
     part_keys = RoundUp(std::max(CeilDiv(sets.y_rows, wanted), least_part), block_keys);
     parts = CeilDiv(sets.y_rows, part_keys);
     const int64_t blocks =
@@ -306,8 +334,9 @@ struct PointPlan {
   int64_t query_block, part_keys, parts;
 };
 
-// Calls take(part, query, first key, distances, count) for runs of distances. Queries are numbered
-// through the whole batch, and each sees the keys of a part in ascending order on one thread.
+// Calls take(part, query, first key, number of keys, strips, row) for each row of each strip.
+// Queries are numbered through the whole batch, and each sees a part's keys in ascending order on
+// one thread.
 template <class F, class Take>
 void ForEachDistance(const PointSets& sets, const PointPlan<F>& plan, const ThreadPool& pool,
                      Take take) {
@@ -327,7 +356,7 @@ void ForEachDistance(const PointSets& sets, const PointPlan<F>& plan, const Thre
         strips.LoadKeys(batch * sets.y_rows + key, keys);
         for (int64_t query = 0; query < queries; query += kTileRows) {
           for (int64_t r = 0, rows = strips.Compute(query); r < rows; ++r) {
-            take(part, first + query + r, key, strips.row(r), keys);
+            take(part, first + query + r, key, keys, strips, r);
           }
         }
       }
