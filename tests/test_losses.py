@@ -69,6 +69,24 @@ def test_gradients_in_every_mode(function):
     np.testing.assert_allclose(stock(x), compiled[0], 1e-12)
 
 
+@pytest.mark.parametrize("function", MINING)
+def test_higher_derivatives_forward_mode_and_batching(function):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = function(LABELS, x)
+        return tape.gradient(loss, x)
+
+    x, tangent = (tf.constant(normal((9, 3), "float64", seed)) for seed in (0, 1))
+    exact, numerical = tf.test.compute_gradient(tf.function(gradient), [x], 1e-6)
+    np.testing.assert_allclose(exact, numerical, atol=1e-7)
+    with tf.autodiff.ForwardAccumulator(x, tangent) as accumulator:
+        loss = function(LABELS, x)
+    np.testing.assert_allclose(accumulator.jvp(loss), np.sum(gradient(x) * tangent), 1e-9)
+    mapped = tf.vectorized_map(gradient, tf.stack([x, tangent]), fallback_to_while_loop=False)
+    np.testing.assert_allclose(mapped, [gradient(x), gradient(tangent)], atol=1e-12)
+
+
 @pytest.mark.parametrize("function", MINING[:2])
 def test_metrics(function):
     x = normal((9, 3), "float64")

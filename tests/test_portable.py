@@ -76,11 +76,23 @@ def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back
     assert sum(f"no kernels for the {device}" in str(w.message) for w in caught) == falls_back
 
 
-def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch):
+def model_of_the_pairwise_functions():
+    def distances(points):
+        keys = normal((6, 4), "float32").astype(np.float32)
+        rows = tf.reduce_sum(tf_normops.pairwise_distance(points), -1)
+        rows += tf.reduce_sum(tf_normops.pairwise_distance(points, metric="cosine"), -1)
+        return tf_normops.nearest_neighbors(rows, keys, 2)[0][:, 1:]
+
+    layers = [keras.layers.Dense(10), keras.layers.Lambda(distances, output_shape=(1,))]
+    return keras.Sequential([keras.Input((4, 3)), *layers])
+
+
+@pytest.mark.parametrize("make_model", [model_of_every_layer, model_of_the_pairwise_functions])
+def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch, make_model):
     """Each export runs here on a trained model, and each use of one in a process of its own."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
     assert len(snippets) == 8
-    model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
+    model, x = make_model(), normal((8, 4, 3), "float32").astype(np.float32)
     model.compile("sgd", "mse")
     model.fit(x, np.zeros(8), verbose=0)
     monkeypatch.chdir(tmp_path)

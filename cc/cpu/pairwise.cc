@@ -27,7 +27,7 @@ void PairwiseIn(const PairwiseArgs& args, const ThreadPool& pool) {
       at.Store(strips.Distances(r, key), out);
     });
   };
-  ForEachDistance(args, PointPlan<F>(args, 1, 4, pool.threads), pool, keep);
+  ForEachDistance(args, PointPlan<F>(args, 1, 12, pool.threads), pool, keep);
 }
 
 template <class F>

@@ -12,6 +12,11 @@ from tf_normops.losses._batch import Batch, DistanceMetric, column, mine
 register = keras.saving.register_keras_serializable(package="tf_normops")
 
 
+def _like(margin: Any, tensor: tf.Tensor) -> tf.Tensor:
+    # tf.cast alone would take a Python number through float32.
+    return tf.cast(tf.convert_to_tensor(margin, dtype_hint=tensor.dtype), tensor.dtype)
+
+
 def _count_at_most(rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """tf.searchsorted(rows, values, "right"), which under XLA would compare all with all."""
     size = tf.shape(rows)[1]
@@ -19,9 +24,8 @@ def _count_at_most(rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     def halve(count: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         step = (left + 1) // 2
         probe = tf.minimum(count + step, size)
-        return tf.where(
-            tf.gather(rows, probe - 1, batch_dims=1) <= values, probe, count
-        ), left - step
+        reached = tf.cast(tf.gather(rows, probe - 1, batch_dims=1) <= values, tf.int32)
+        return tf.maximum(count, probe * reached), left - step
 
     start = tf.zeros_like(values, tf.int32), size
     return tf.while_loop(lambda _, left: left > 0, halve, start, maximum_iterations=32)[0]
@@ -54,8 +58,8 @@ def triplet_semihard_loss(
         # Gathering from the flat matrix has a cheaper gradient than a batched gather.
         row_starts = tf.range(tf.shape(fixed, tf.int64)[0])[:, None] * tf.shape(fixed, tf.int64)[1]
         chosen = row_starts + tf.cast(tf.gather(order, rank, batch_dims=1), tf.int64)
-        negative = tf.gather_nd(tf.reshape(batch.distances, [-1]), chosen[..., None])
-        losses = tf.nn.relu(tf.cast(margin, fixed.dtype) + batch.distances - negative)
+        negative = tf.gather(tf.reshape(batch.distances, [-1]), chosen)
+        losses = tf.nn.relu(_like(margin, fixed) + batch.distances - negative)
         return tf.reduce_sum(tf.where(batch.positive, losses, 0)), tf.math.count_nonzero(
             batch.positive
         )
@@ -89,7 +93,7 @@ def triplet_hard_loss(
         distances = batch.distances
         farthest = tf.reduce_max(tf.where(batch.positive, distances, 0), 1)
         gap = farthest - tf.reduce_min(tf.where(batch.negative, distances, distances.dtype.max), 1)
-        losses = tf.nn.softplus(gap) if soft else tf.nn.relu(gap + tf.cast(margin, gap.dtype))
+        losses = tf.nn.softplus(gap) if soft else tf.nn.relu(gap + _like(margin, gap))
         return tf.reduce_sum(losses), tf.size(losses)
 
     return mine(
@@ -108,7 +112,7 @@ def lifted_struct_loss(y_true: Any, y_pred: Any, margin: float = 1.0) -> tf.Tens
 
     def total_and_count(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         distances = batch.distances
-        exponents = tf.cast(margin, distances.dtype) - distances
+        exponents = _like(margin, distances) - distances
         own = tf.reduce_logsumexp(tf.where(batch.negative, exponents, distances.dtype.min), 1)
         # log(exp(a) + exp(b)), relative to the larger so that neither overflows nor cancels.
         larger = tf.stop_gradient(tf.maximum(own[:, None], own[None, :]))
@@ -144,6 +148,6 @@ def contrastive_loss(y_true: Any, y_pred: Any, margin: float = 1.0) -> tf.Tensor
             "but they must have equally many"
         )
     similar = tf.reshape(similar, tf.shape(distance))
-    shortfall = tf.maximum(tf.cast(margin, distance.dtype) - distance, 0)
+    shortfall = tf.maximum(_like(margin, distance) - distance, 0)
     # In this order a weight of 0 cancels a distance whose square would overflow.
     return similar * distance * distance + (1 - similar) * shortfall * shortfall
