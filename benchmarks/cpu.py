@@ -59,6 +59,7 @@ def measure(case: Case, backward: bool, rounds: int) -> Result:
     steps = {
         "ours": tf.function(ours),
         "ours eager": ours,
+        "ours XLA": tf.function(ours, jit_compile=True),
         "eager": stock,
         "graph": tf.function(stock),
         "XLA": tf.function(stock, jit_compile=True),
@@ -87,18 +88,17 @@ def row(result: Result) -> str:
 
 
 def summarize(results: list[Result]) -> None:
-    print("\n| Op | Pass | graph / ours, geometric mean | XLA / ours, geometric mean | least |")
-    print("|---|---|--:|--:|--:|")
+    """Each ratio's geometric mean over the cases, and its least value."""
+    ratios = [("graph", "ours"), ("XLA", "ours"), ("XLA", "ours XLA"), ("eager", "ours eager")]
+    print("\n| Op | Pass | " + " | ".join(f"{peer} / {ours}" for peer, ours in ratios) + " |")
+    print("|---|---|" + "--:|" * len(ratios))
     for op in OPS:
         for backward in (False, True):
-            chosen = [r for r in results if r.case.op == op and r.backward == backward]
-            if chosen:
-                graph, xla = ([r.ratio(peer) for r in chosen] for peer in ("graph", "XLA"))
-                print(
-                    f"| {op} | {'with backward' if backward else 'forward'} "
-                    f"| {statistics.geometric_mean(graph):.1f} "
-                    f"| {statistics.geometric_mean(xla):.1f} | {min(xla):.2f} |"
-                )
+            if chosen := [r for r in results if r.case.op == op and r.backward == backward]:
+                columns = [[result.ratio(*pair) for result in chosen] for pair in ratios]
+                cells = [f"{statistics.geometric_mean(c):.1f} ({min(c):.2f})" for c in columns]
+                name = "with backward" if backward else "forward"
+                print(f"| {op} | {name} | {' | '.join(cells)} |")
 
 
 def main() -> None:
