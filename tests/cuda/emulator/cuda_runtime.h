@@ -41,20 +41,21 @@ struct Settings {
 extern Settings settings;
 
 cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
-uint64_t ShuffleXor(uint64_t bits, int distance);
+uint64_t ShuffleXor(uint64_t bits, int distance, int line);
 
 }  // namespace emulator
 
-int __syncthreads_or(int predicate);
-inline void __syncthreads() { __syncthreads_or(0); }
+// Threads that wait together must have called from the same line.
+int __syncthreads_or(int predicate, int line = __builtin_LINE());
+inline void __syncthreads(int line = __builtin_LINE()) { __syncthreads_or(0, line); }
 
 // Only for whole warps.
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
+T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
   if (mask != 0xffffffff) std::abort();
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  bits = emulator::ShuffleXor(bits, distance);
+  bits = emulator::ShuffleXor(bits, distance, line);
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }

@@ -47,7 +47,7 @@ enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 struct Fiber {
   void* stack_pointer;
   State state;
-  const void* site;  // where it waits
+  int line;  // where it waits
   uint64_t offered, received;
   int distance;
 };
@@ -57,10 +57,10 @@ alignas(16) void* stacks[kMaxThreads][kStackWords];
 void* scheduler;
 const std::function<void()>* running_kernel;
 
-uint64_t Wait(State state, const void* site, uint64_t offered) {
+uint64_t Wait(State state, int line, uint64_t offered) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.state = state;
-  fiber.site = site;
+  fiber.line = line;
   fiber.offered = offered;
   SwitchStacks(&fiber.stack_pointer, scheduler);
   return fiber.received;
@@ -68,14 +68,14 @@ uint64_t Wait(State state, const void* site, uint64_t offered) {
 
 void FiberMain() {
   (*running_kernel)();
-  Wait(State::kDone, nullptr, 0);
+  Wait(State::kDone, 0, 0);
 }
 
 unsigned Ordered(unsigned i, unsigned count) { return settings.reversed ? count - 1 - i : i; }
 
 bool Together(const Fiber* first, unsigned count) {
   return std::all_of(first, first + count, [&](const Fiber& fiber) {
-    return fiber.state == first->state && fiber.site == first->site;
+    return fiber.state == first->state && fiber.line == first->line;
   });
 }
 
@@ -99,7 +99,7 @@ bool RunBlock() {
     // Six registers to pop, the address to return to, and a word that keeps the stack aligned.
     void** const top = stacks[i] + kStackWords - 8;
     top[6] = reinterpret_cast<void*>(FiberMain);
-    fibers[i] = {top, State::kReady, nullptr, 0, 0, 0};
+    fibers[i] = {top, State::kReady, 0, 0, 0, 0};
   }
   while (true) {
     bool converged = true;
@@ -134,15 +134,15 @@ cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()
   return cudaSuccess;
 }
 
-uint64_t ShuffleXor(uint64_t bits, int distance) {
+uint64_t ShuffleXor(uint64_t bits, int distance, int line) {
   fibers[threadIdx.x].distance = distance;
-  return Wait(State::kAtShuffle, __builtin_return_address(0), bits);
+  return Wait(State::kAtShuffle, line, bits);
 }
 
 }  // namespace emulator
 
-int __syncthreads_or(int predicate) {
-  return emulator::Wait(emulator::State::kAtBarrier, __builtin_return_address(0), predicate != 0);
+int __syncthreads_or(int predicate, int line) {
+  return emulator::Wait(emulator::State::kAtBarrier, line, predicate != 0);
 }
 
 extern "C" emulator::Settings* emulator_settings() { return &emulator::settings; }
