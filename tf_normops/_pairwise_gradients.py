@@ -64,10 +64,12 @@ def _nearest_neighbors(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gr
         )
 
     def scattered(queries: tf.Tensor, keys: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Tensor:
-        rows = tf.cumsum(tf.ones_like(indices), exclusive=True)
-        zeros = tf.zeros_like(weights[:, :1]) + tf.zeros([key_count], weights.dtype)
-        dense = tf.tensor_scatter_nd_add(zeros, tf.stack([rows, indices], -1), weights)
-        return _pull_all(queries, keys, dense, side)
+        # XLA takes a size that depends on data only as an int32.
+        rows = tf.shape(indices)[0] if indices.shape[0] is None else indices.shape[0]
+        columns = op.inputs[1].shape[0]
+        places = tf.cumsum(tf.ones_like(indices), exclusive=True) * columns + indices
+        dense = tf.math.unsorted_segment_sum(weights, places, rows * columns)
+        return _pull_all(queries, keys, tf.reshape(dense, [rows, columns]), side)
 
     # Whichever takes less memory: N x k x D or N x M.
     many = keys.shape.is_fully_defined() and op.get_attr("k") * keys.shape[1] > keys.shape[0]
