@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package in a clean environment outside the checkout, and trains and exports a model.
 #
-#   tests/check_install.sh wheel   builds through Bazelisk, and installs with no compiler on PATH
+#   tests/check_install.sh wheel   builds through Bazelisk (from npm), and installs with no compiler
 #   tests/check_install.sh sdist   builds from the source distribution
 #   tests/check_install.sh git     builds the last commit, from a git+file:// address
 set -euo pipefail
@@ -22,11 +22,9 @@ case "${1:-}" in
       >"$work/bazel"
     printf '#!/bin/sh\ntouch %q\nexec %q "$@"\n' "$work/bazelisk-ran" "$work/bazel" >"$work/traced"
     chmod +x "$work/bazel" "$work/traced"
-    PYTHONPATH=bazel "$python" -c \
-      'import launch, sys; launch.install_from_conda_forge("bazelisk", sys.argv[1])' "$work/tools"
-    mkdir "$work/path"
-    ln -s "$work/tools/bin/bazelisk" "$work/path/bazelisk"
-    USE_BAZEL_VERSION=$work/traced PATH=$work/path:$PATH make wheel WHEEL_DIR="$work"
+    npm install --silent --prefix "$work/tools" @bazel/bazelisk
+    USE_BAZEL_VERSION=$work/traced PATH=$work/tools/node_modules/.bin:$PATH \
+      make wheel WHEEL_DIR="$work"
     test -e "$work/bazelisk-ran"
     PATH=$work/env/bin "${install[@]}" "$work"/tf_normops-*-py3-none-linux_"$(uname -m)".whl
     ;;
