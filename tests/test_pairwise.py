@@ -13,8 +13,8 @@ from simd_targets import target as target
 import tf_normops
 from tf_normops import cosine_similarity, l2_distance, nearest_neighbors, pairwise_distance
 
-# (N, M, D): by differences, by the expansion, in several runs and key blocks, and by rows.
-SHAPES = [(13, 37, 3), (7, 530, 17), (8, 45, 300), (3, 41, 45), (1, 9, 2), (2, 2, 0)]
+# (N, M, D): by differences, by the expansion, in several layers and key blocks, and by rows.
+SHAPES = [(13, 37, 3), (7, 530, 17), (8, 135, 530), (3, 41, 45), (1, 9, 2), (2, 2, 0)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -151,12 +151,47 @@ def test_neighbors(target, n, m, d, k, metric, dtype):
         np.testing.assert_array_equal(indices, np.argsort(matrix, 1, kind="stable")[:, :k])
 
 
-def test_neighbors_from_stock_ops_rank_alike():
-    x = hard_points("duplicates and zeros", (30, 3), "float32", 0).astype(np.float32)
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(("count", "k"), [(30, 29), (1100, 3), (600, 599)])
+def test_neighbors_from_stock_ops_rank_alike(count, k, jit_compile):
+    x = hard_points("duplicates and zeros", (count, 3), "float32", 0).astype(np.float32)
     x[4] = np.nan
+    search = tf.function(lambda x: nearest_neighbors(x, None, k), jit_compile=jit_compile)
     with tf_normops.portable():
-        stock = nearest_neighbors(x, None, 29)
-    np.testing.assert_array_equal(stock[1], nearest_neighbors(x, None, 29)[1])
+        stock = search(x)
+    distances, indices = nearest_neighbors(x, None, k)
+    np.testing.assert_array_equal(stock[1], indices)
+    np.testing.assert_allclose(stock[0], distances, 1e-6)
+
+
+def test_stock_ops_refuse_too_few_keys_at_run_time():
+    search = tf.function(lambda x: nearest_neighbors(x, None, 3), [tf.TensorSpec([None, 2])])
+    with tf_normops.portable(), pytest.raises(tf.errors.InvalidArgumentError, match="k is 3"):
+        search(tf.ones((3, 2)))
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        ("pairwise_distance(x, y)", [(1024, 256), (1024, 256)]),
+        ("nearest_neighbors(x, y, 5)[0]", [(1024, 2), (262_144, 2)]),
+    ],
+)
+def test_stock_ops_work_in_blocks(call, shapes):
+    """The differences of the first case take 1 GiB, and so do the distances of the second."""
+    grown = run_python(
+        f"""
+        import resource, tensorflow as tf, tf_normops
+        from harness import with_gradients
+
+        inputs = [tf.random.normal(shape) for shape in {shapes}]
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        with tf_normops.portable():
+            with_gradients(lambda x, y: tf_normops.{call}, inputs, None, tf.function)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        """
+    )
+    assert int(grown) < 400 * 1024
 
 
 def test_neighbors_never_store_the_matrix():
@@ -164,7 +199,7 @@ def test_neighbors_never_store_the_matrix():
         """
         import resource, tensorflow as tf, tf_normops
 
-        queries, keys = tf.random.uniform((10_000, 4)), tf.random.uniform((1_000_000, 4))
+        queries, keys = tf.random.uniform((10_000, 32)), tf.random.uniform((1_000_000, 32))
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         tf_normops.nearest_neighbors(queries, keys, 10, "cosine")
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)

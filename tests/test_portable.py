@@ -78,10 +78,11 @@ def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back
 
 def model_of_the_pairwise_functions():
     def distances(points):
-        keys = normal((6, 4), "float32").astype(np.float32)
+        keys = normal((1100, 4), "float32").astype(np.float32)
         rows = tf.reduce_sum(tf_normops.pairwise_distance(points), -1)
         rows += tf.reduce_sum(tf_normops.pairwise_distance(points, metric="cosine"), -1)
-        return tf_normops.nearest_neighbors(rows, keys, 2)[0][:, 1:]
+        few, many = (tf_normops.nearest_neighbors(rows, some, 2)[0] for some in (keys[:6], keys))
+        return (few + many)[:, 1:]
 
     layers = [keras.layers.Dense(10), keras.layers.Lambda(distances, output_shape=(1,))]
     return keras.Sequential([keras.Input((4, 3)), *layers])

@@ -12,6 +12,7 @@ from tf_normops._arguments import COMPUTE_DTYPES
 
 # Coordinates in a block of pairwise differences; more where the graph would grow too large.
 _BLOCK, _MAX_BLOCKS = 8, 64
+_KEY_BLOCK = 512
 
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
@@ -114,18 +115,25 @@ def cosine_similarity(
 def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Takes the differences in blocks of coordinates, where their number is known."""
     length = x.shape[-1] if x.shape.rank else None
-    blocks = [(x, y)]
-    if length and length > _BLOCK:
-        size = max(_BLOCK, -(-length // _MAX_BLOCKS))
-        sizes = [min(size, length - start) for start in range(0, length, size)]
-        blocks = list(zip(tf.split(x, sizes, -1), tf.split(y, sizes, -1), strict=True))
+    size = max(_BLOCK, -(-length // _MAX_BLOCKS)) if length and length > _BLOCK else None
+    sides = [[x], [y]]
+    if size is not None:
+        sides = [_equal_blocks(side, length, size) for side in (x, y)]
     total = None
-    for x_block, y_block in blocks:
-        squares = tf.math.squared_difference(
-            tf.expand_dims(x_block, -2), tf.expand_dims(y_block, -3)
-        )
-        total = tf.reduce_sum(squares, -1) if total is None else total + tf.reduce_sum(squares, -1)
-    return total
+    for x_block, y_block in zip(*sides, strict=True):
+        # One after another, or the executor would compute all of them at once.
+        with tf.control_dependencies([] if total is None else [total]):
+            squares = tf.math.squared_difference(
+                tf.expand_dims(x_block, -2), tf.expand_dims(y_block, -3)
+            )
+        total = squares if total is None else tf.add_n([total, squares])
+    return tf.reduce_sum(total, -1)
+
+
+def _equal_blocks(x: tf.Tensor, length: int, size: int) -> list[tf.Tensor]:
+    if missing := -length % size:
+        x = tf.concat([x, tf.zeros_like(x[..., :missing])], -1)
+    return list(tf.split(x, (length + missing) // size, -1))
 
 
 def pairwise_distance(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
@@ -144,19 +152,56 @@ def pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(weights, -1, keepdims=True) * (x - centre) - weights @ (y - centre)
 
 
+def _ranking(distances: tf.Tensor) -> tf.Tensor:
+    """Values whose descending order is that of the neighbours: nearest first, NaN last."""
+    distances = tf.stop_gradient(distances)
+    finite = tf.minimum(distances, distances.dtype.max)
+    return -tf.where(tf.equal(distances, distances), finite, math.inf)
+
+
+def _nearest_in_blocks(queries: tf.Tensor, keys: tf.Tensor, count: int, metric: str) -> tf.Tensor:
+    """The indices of the `count` nearest keys, of which there must be so many."""
+    queries, keys = tf.stop_gradient(queries), tf.stop_gradient(keys)
+    total, rows = tf.shape(keys)[0], tf.zeros([tf.shape(queries)[0], 1], tf.int32)
+
+    def ranking(places: tf.Tensor) -> tf.Tensor:
+        block = tf.gather(keys, tf.minimum(places, total - 1))
+        return tf.where(
+            places < total, _ranking(pairwise_distance(queries, block, metric)), -math.inf
+        )
+
+    def merge(first: tf.Tensor, best: tf.Tensor, indices: tf.Tensor) -> list[tf.Tensor]:
+        places = first + tf.range(_KEY_BLOCK)
+        best, order = tf.math.top_k(tf.concat([best, ranking(places)], 1), count)
+        indices = tf.gather(tf.concat([indices, rows + places], 1), order, batch_dims=1)
+        return [first + _KEY_BLOCK, best, indices]
+
+    start = [tf.constant(count), *tf.math.top_k(ranking(tf.range(count)), count)]
+    return tf.while_loop(lambda first, *_: first < total, merge, start, parallel_iterations=1)[2]
+
+
 def nearest_neighbors(
     queries: tf.Tensor, keys: tf.Tensor, k: int, exclude_self: bool, metric: str
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    distances = pairwise_distance(
-        tf.ensure_shape(queries, [None, None]), tf.ensure_shape(keys, [None, None]), metric
-    )
-    ranked = tf.stop_gradient(distances)
-    ranked = tf.where(tf.equal(ranked, ranked), tf.minimum(ranked, ranked.dtype.max), math.inf)
+    queries, keys = (tf.ensure_shape(side, [None, None]) for side in (queries, keys))
+    count, (key_count, length) = k + exclude_self, keys.shape
+    # All N x M distances are kept only if they are known to take less room than the search would.
+    matrix = None
+    if key_count is not None and key_count <= max(_KEY_BLOCK, k * (length or 0) // _BLOCK):
+        matrix = pairwise_distance(queries, keys, metric)
+        indices = tf.math.top_k(_ranking(matrix), count).indices
+    else:
+        enough = tf.shape(keys)[0] >= count
+        message = f"nearest_neighbors: k is {k}, but must be at most the number of candidates"
+        with tf.control_dependencies([tf.debugging.Assert(enough, [message])]):
+            indices = _nearest_in_blocks(queries, keys, count, metric)
     if exclude_self:
-        # Each row without its own column: the keys after it move up by one.
-        own = tf.range(tf.shape(ranked)[0])[:, None]
-        ranked = tf.where(tf.range(tf.shape(ranked)[1] - 1) < own, ranked[:, :-1], ranked[:, 1:])
-    indices = tf.math.top_k(-ranked, k).indices
-    if exclude_self:
-        indices += tf.cast(indices >= own, tf.int32)
-    return tf.gather(distances, indices, batch_dims=1), tf.cast(indices, tf.int64)
+        # Those after the query's own index move up by one.
+        own = tf.cast(tf.equal(indices, tf.range(tf.shape(indices)[0])[:, None]), tf.int32)
+        indices = tf.where(tf.cumsum(own, 1)[:, :-1] > 0, indices[:, 1:], indices[:, :-1])
+    if matrix is None:
+        found = tf.gather_nd(keys, indices[..., None])  # tf.gather's gradient would be sparse
+        distances = pairwise_distance(queries[:, None], found, metric)[:, 0]
+    else:
+        distances = tf.gather(matrix, indices, batch_dims=1)
+    return distances, tf.cast(indices, tf.int64)

@@ -18,16 +18,46 @@ namespace {
 
 template <class F>
 void PairwiseIn(const PairwiseArgs& args, const ThreadPool& pool) {
-  const auto keep = [&](int64_t, int64_t query, int64_t first, int64_t keys,
-                        const Strips<F>& strips, int64_t r) HWY_ATTR {
-    F* const out = static_cast<F*>(args.out);
-    ForEachVec<F>(query * args.y_rows + first, keys, [&](auto at, int64_t key) HWY_ATTR {
-      // The same place in the next strip: rows this short are over before the hardware notices.
-      Prefetch(out, at.offset + kTileRows * args.y_rows);
-      at.Store(strips.Distances(r, key), out);
+  const auto keep_all = [&](PointTiles<F>& tiles, PointBlocks blocks) HWY_ATTR {
+    const int64_t stride = args.y_rows;
+    F* const corner = static_cast<F*>(args.out) + blocks.first_query * stride + blocks.first_key;
+    tiles.Sweep([&]() HWY_ATTR {
+      F* out = corner + tiles.query() * stride + tiles.key();
+      for (int64_t r = 0, rows = tiles.rows(), keys = tiles.keys(); r < rows; ++r, out += stride) {
+        // The tile below: runs this short are over before the hardware notices.
+        Prefetch(out, kTileRows * stride);
+        if (HWY_LIKELY(keys == 2 * kLanes<F>)) {
+          Store(tiles.Distances(r, 0), out);
+          Store(tiles.Distances(r, kLanes<F>), out + kLanes<F>);
+        } else {
+          ForEachVec<F>(0, keys, [&](auto at, int64_t column) HWY_ATTR {
+            at.Store(tiles.Distances(r, column), out);
+          });
+        }
+      }
     });
   };
-  ForEachDistance(args, PointPlan<F>(args, 1, 12, pool.threads), pool, keep);
+  ForEachBlock(args, PointPlan<F>(args, 1, 12, pool.threads), pool, keep_all);
+}
+
+// Offers a heap the keys of one row of the current tile whose squares are not `beyond`. Keys come
+// in ascending order, so a tie with its bound loses.
+template <class F>
+HWY_NOINLINE void OfferRow(const PointTiles<F>& tiles, int64_t row, F beyond, int64_t first_key,
+                           int64_t excluded, Nearest<F> heap) {
+  const Tag<F> d;
+  for (int64_t column = 0; column < tiles.keys(); column += kLanes<F>) {
+    const auto near = hn::AndNot(hn::Ge(tiles.Squares(row, column), hn::Set(d, beyond)),
+                                 hn::FirstN(d, std::min(kLanes<F>, tiles.keys() - column)));
+    if (hn::AllFalse(d, near)) continue;
+    F distances[kLanes<F>];
+    Store(tiles.Distances(row, column), distances);
+    for (uint64_t lanes = hn::BitsFromMask(d, near); lanes != 0; lanes &= lanes - 1) {
+      const int64_t lane = hwy::Num0BitsBelowLS1Bit_Nonzero64(lanes);
+      const int64_t key = first_key + column + lane;
+      if (key != excluded) heap.Offer(distances[lane], key);
+    }
+  }
 }
 
 template <class F>
@@ -35,31 +65,32 @@ void NeighborsIn(const NeighborArgs& args, const ThreadPool& pool) {
   // Few and long parts, since each must fill its heaps anew.
   const PointPlan<F> plan(args, 256 * args.k, 2, pool.threads);
   NearestParts<F> nearest{args, plan.parts};
-  std::vector<F> spare_distances(nearest.spare_size());
-  std::vector<int64_t> spare_indices(nearest.spare_size());
+  Scratch<F> spare_distances(nearest.spare_size());
+  Scratch<int64_t> spare_indices(nearest.spare_size());
   nearest.spare_distances = spare_distances.data();
   nearest.spare_indices = spare_indices.data();
 
-  const auto select = [&](int64_t part, int64_t query, int64_t first, int64_t keys,
-                          const Strips<F>& strips, int64_t r) HWY_ATTR {
+  const auto select = [&](PointTiles<F>& tiles, PointBlocks blocks) HWY_ATTR {
     const Tag<F> d;
-    const Nearest<F> heap = nearest.At(part, query);
-    if (first == part * plan.part_keys) heap.Clear();
-    // Keys come in ascending order, so a tie with the bound loses.
-    Vec<F> beyond = hn::Set(d, strips.SquareBeyond(heap.bound()));
-    for (int64_t key = 0; key < keys; key += kLanes<F>) {
-      if (HWY_LIKELY(hn::AllTrue(d, hn::Ge(strips.Squares(r, key), beyond)))) continue;
-      F distances[kLanes<F>];
-      Store(strips.Distances(r, key), distances);
-      for (int64_t lane = 0; lane < std::min(kLanes<F>, keys - key); ++lane) {
-        const int64_t index = first + key + lane;
-        if (distances[lane] >= heap.bound() || (args.exclude_self && index == query)) continue;
-        heap.Offer(distances[lane], index);
-      }
-      beyond = hn::Set(d, strips.SquareBeyond(heap.bound()));
+    const auto heap = [&](int64_t q) { return nearest.At(blocks.part, blocks.first_query + q); };
+    F beyond[kMaxBlockQueries];
+    for (int64_t q = 0; q < blocks.queries; ++q) {
+      if (blocks.first_key == blocks.part * plan.part_keys) heap(q).Clear();
+      beyond[q] = tiles.SquareBeyond(heap(q).bound());
     }
+    tiles.Sweep([&]() HWY_ATTR {
+      for (int64_t r = 0, rows = tiles.rows(), q = tiles.query(); r < rows; ++r, ++q) {
+        const Vec<F> limit = hn::Set(d, beyond[q]);
+        const auto far =
+            hn::And(hn::Ge(tiles.Squares(r, 0), limit), hn::Ge(tiles.Squares(r, kLanes<F>), limit));
+        if (HWY_LIKELY(hn::AllTrue(d, far))) continue;
+        OfferRow(tiles, r, beyond[q], blocks.first_key + tiles.key(),
+                 args.exclude_self ? blocks.first_query + q : -1, heap(q));
+        beyond[q] = tiles.SquareBeyond(heap(q).bound());
+      }
+    });
   };
-  ForEachDistance(args, plan, pool, select);
+  ForEachBlock(args, plan, pool, select);
 
   const Partition queries(args.x_rows, CeilDiv(4096, args.k), 1);
   ParallelFor(pool, plan.threads, queries.parts(), [&](int64_t part) {

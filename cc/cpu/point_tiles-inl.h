@@ -8,12 +8,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
-#include "cc/core/pair_rules.h"
-#include "cc/cpu/simd-inl.h"
+#include "cc/cpu/points-inl.h"
+#include "cc/cpu/scratch.h"
 #include "cc/cpu/thread_pool.h"
-#include "hwy/aligned_allocator.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -23,110 +21,34 @@ namespace {
 constexpr int kTileRows = 6;
 // Terms in a running sum before it joins the total.
 constexpr int64_t kRun = 128;
+constexpr int64_t kMaxBlockQueries = RoundUp(1024, kTileRows);
 
-// sum((a - b)^2), or sum(a^2) without `kSubtract`.
-template <bool kSubtract, class F>
-HWY_INLINE F SumOfSquares(const F* a, const F* b, int64_t length) {
-  constexpr int64_t L = kLanes<F>;
-  const auto add = [&](auto at, Vec<F> sum) HWY_ATTR {
-    const Vec<F> v = kSubtract ? hn::Sub(at.Load(a), at.Load(b)) : at.Load(a);
-    return hn::MulAdd(v, v, sum);
-  };
-  double total = 0;
-  for (int64_t c = 0; c < length;) {
-    const int64_t end = std::min(c + 32 * L, length);
-    Vec<F> even = hn::Zero(Tag<F>()), odd = even;
-    for (; c + 2 * L <= end; c += 2 * L) {
-      even = add(Whole{c}, even);
-      odd = add(Whole{c + L}, odd);
-    }
-    for (; c < end; c += L) even = add(Partial{c, end - c}, even);
-    total += hn::ReduceSum(Tag<F>(), hn::Add(even, odd));
-  }
-  return total;
-}
-
-// Consecutive rows of x or y in the compute type. For the cosine metric they have unit length,
-// since 1 - cosine is half their squared distance, and that form does not cancel.
-template <class F>
-class Points {
- public:
-  explicit Points(const PointSets& sets) : sets_(sets), length_(sets.length) {}
-
-  HWY_NOINLINE void Load(const void* source, int64_t first, int64_t count, bool with_squares) {
-    const bool cosine = sets_.metric == Metric::kCosine;
-    count_ = count;
-    rows_ = static_cast<const F*>(source);
-    if (cosine || SizeOf(sets_.dtype) != sizeof(F)) {
-      copy_.resize(count * length_);
-      rows_ = copy_.data();
-      VisitType(sets_.dtype, [&](auto stored) HWY_ATTR {
-        using T = decltype(stored);
-        if constexpr (std::is_same_v<Compute<T>, F>) {
-          Convert(static_cast<const T*>(source) + first * length_, count * length_, copy_.data());
-        }
-      });
-    } else {
-      rows_ += first * length_;
-    }
-    if (!cosine && !with_squares) return;
-    squares_.resize(count + 2 * kMaxLanes);
-    for (int64_t i = 0; i < count; ++i) {
-      squares_[i] = SumOfSquares<false>(row(i), row(i), length_);
-      if (cosine) Normalize(i);
-    }
-    std::fill(squares_.begin() + count, squares_.end(), squares_[count - 1]);
-  }
-
-  int64_t count() const { return count_; }
-  // Past the end, both repeat the last row.
-  const F* row(int64_t i) const { return rows_ + std::min(i, count_ - 1) * length_; }
-  const F* squares() const { return squares_.data(); }
-
- private:
-  void Normalize(int64_t i) {
-    F* const values = copy_.data() + i * length_;
-    Direction<F> direction{1, 1 / std::sqrt(squares_[i]), squares_[i], false};
-    if (OutOfRange(squares_[i], LeastTrustedSquare<F>(length_))) {
-      direction = RescaledDirection<F>(Strided<F>{values, 1}, length_, 0);
-    }
-    const Vec<F> unit = hn::Set(Tag<F>(), direction.unit),
-                 inverse = hn::Set(Tag<F>(), direction.inverse);
-    ForEachVec<F>(0, length_, [&](auto at, int64_t) HWY_ATTR {
-      at.Store(hn::Mul(hn::Mul(at.Load(values), unit), inverse), values);
-    });
-    squares_[i] = SumOfSquares<false>(values, values, length_);
-  }
-
-  const PointSets& sets_;
-  const int64_t length_;
-  int64_t count_ = 0;
-  const F* rows_ = nullptr;
-  std::vector<F> copy_, squares_;
-};
-
-// The distances of a few queries to a block of keys: a *strip*.
+// The squared distances of a block of queries to a block of keys, a tile at a time.
 //
 // |x|^2 + |y|^2 - 2 x.y takes half the arithmetic of differences, but cancels. So it is kept only
 // where its error bound is within the contract, and the other entries come from differences. Either
 // way an entry depends on its own two points alone, and not on which of them is the query.
 template <class F>
-class Strips {
+class PointTiles {
   static constexpr Tag<F> d{};
-  static constexpr int64_t L = kLanes<F>, kPanel = 2 * L;
+  static constexpr int64_t L = kLanes<F>;
+  // Longer points are swept in layers of this many coordinates.
+  static constexpr int64_t kLayer = 2 * kRun;
 
  public:
-  // Keys in a block: their panels stay in the second-level cache.
+  // Keys in a tile, and in a *panel*, which holds them transposed.
+  static constexpr int64_t kPanel = 2 * L;
+
+  // Keys in a block. A layer of their panels stays in the second-level cache.
   static int64_t BlockKeys(const PointSets& sets) {
-    const int64_t fitting = (128 << 10) / (std::max<int64_t>(sets.length, 1) * sizeof(F));
-    return std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, 512);
+    const int64_t length = std::max<int64_t>(sets.length, 1);
+    const int64_t fitting = std::min((128 << 10) / std::min(length, kLayer), (2 << 20) / length);
+    return std::clamp<int64_t>(fitting / sizeof(F) / kPanel * kPanel, kPanel, 512);
   }
 
-  explicit Strips(const PointSets& sets)
-      : sets_(sets),
-        metric_(sets.metric),
+  PointTiles(const PointSets& sets, int64_t block_queries)
+      : metric_(sets.metric),
         length_(sets.length),
-        width_(BlockKeys(sets)),
         // Few queries do not repay transposing the keys, and very long rows need wider sums.
         by_rows_((sets.x_rows <= 4 && length_ >= 16) || length_ > (64 << 10)),
         expands_(!by_rows_ && length_ >= 16),
@@ -134,64 +56,61 @@ class Strips {
         // The dot product's roundings, and those of the two squares, over the error allowed.
         least_share_((std::min(length_, kRun) + length_ / kRun + 28) *
                      std::numeric_limits<F>::epsilon() / 2 / (sizeof(F) == 4 ? 1e-4 : 1e-12)),
-        queries_(sets),
-        keys_(sets),
-        panels_(hwy::AllocateAligned<F>(by_rows_ ? 1 : width_ * length_ + 1)),
-        strip_(hwy::AllocateAligned<F>(kTileRows * width_)) {
-    std::fill_n(strip_.get(), kTileRows * width_, F{1});
+        queries_(sets, sets.x, expands_),
+        keys_(sets, sets.y, expands_) {
+    const int64_t keys = std::min(BlockKeys(sets), RoundUp(sets.y_rows, kPanel));
+    if (!by_rows_) panels_.resize(keys * length_);
+    if (expands_ && length_ > kLayer) layer_totals_.resize(block_queries * keys);
+    std::fill_n(squares_, kTileSize, F{1});
   }
 
-  void LoadQueries(int64_t first, int64_t count) { queries_.Load(sets_.x, first, count, expands_); }
+  // Points are numbered through the whole batch.
+  void LoadQueries(int64_t first, int64_t count) { queries_.Load(first, count); }
 
-  // A panel holds kPanel keys, transposed.
   HWY_NOINLINE void LoadKeys(int64_t first, int64_t count) {
-    keys_.Load(sets_.y, first, count, expands_);
-    if (by_rows_) return;
-    for (int64_t key = 0; key < count; key += kPanel) {
-      for (int64_t c0 = 0; c0 < length_; c0 += kRun) {
-        const int64_t run = std::min(kRun, length_ - c0);
-        for (int64_t lane = 0; lane < kPanel; ++lane) {
-          const F* HWY_RESTRICT from = keys_.row(key + lane) + c0;
-          F* HWY_RESTRICT to = panels_.get() + key * length_ + c0 * kPanel + lane;
-          HWY_UNROLL(4)
-          for (int64_t c = 0; c < run; ++c) to[c * kPanel] = from[c];
-        }
-      }
+    keys_.Load(first, count);
+    for (int64_t key = 0; !by_rows_ && key < count; key += kPanel) {
+      keys_.template Transpose<kPanel>(key, panels_.data() + key * length_);
     }
   }
 
-  // Computes the squared distances of the loaded queries from `query` on, and returns how many
-  // rows the strip has.
-  HWY_NOINLINE int64_t Compute(int64_t query) {
-    query_ = query;
-    const int64_t rows = std::min<int64_t>(kTileRows, queries_.count() - query),
-                  keys = keys_.count();
-    const F* x[kTileRows];
-    for (int r = 0; r < kTileRows; ++r) x[r] = queries_.row(query + r);
-    for (int64_t r = 0; by_rows_ && r < rows; ++r) {
-      for (int64_t key = 0; key < keys; ++key) {
-        strip_[Place(r, key)] = SumOfSquares<true>(x[r], keys_.row(key), length_);
+  // Calls take() with each tile in turn as the current one. A query meets the keys in order.
+  template <class Take>
+  HWY_INLINE void Sweep(Take take) {
+    const int64_t last_layer = expands_ ? (length_ - 1) / kLayer * kLayer : 0;
+    for (int64_t layer = 0; layer < last_layer; layer += kLayer) AddLayer(layer);
+    ForEachTile(last_layer, [&](const F* const* rows, F* totals) HWY_ATTR {
+      if (expands_) {
+        Expand(rows, last_layer, totals);
+      } else if (by_rows_) {
+        SumRows(rows);
+      } else {
+        Differences(rows, squares_);
       }
-    }
-    for (int64_t key = 0; !by_rows_ && key < keys; key += kPanel) {
-      expands_ ? Expand(x, key) : Differences(x, key, &strip_[Place(0, key)]);
-    }
-    return rows;
+      take();
+    });
   }
 
-  // A SIMD vector of row r, from `key` on. Lanes past the last key hold anything.
-  HWY_INLINE Vec<F> Squares(int64_t r, int64_t key) const {
-    return hn::Load(d, &strip_[Place(r, key)]);
+  // Where the current tile begins in the two blocks, and its size.
+  int64_t query() const { return query_; }
+  int64_t key() const { return key_; }
+  int64_t rows() const { return std::min<int64_t>(kTileRows, queries_.count() - query_); }
+  int64_t keys() const { return std::min(kPanel, keys_.count() - key_); }
+
+  // A SIMD vector of the current tile. Lanes past its edges hold anything.
+  HWY_INLINE Vec<F> Squares(int64_t row, int64_t column) const {
+    return hn::Load(d, squares_ + row * kPanel + column);
   }
 
   // The same in the metric.
-  HWY_INLINE Vec<F> Distances(int64_t r, int64_t key) const {
-    const Vec<F> squares = Squares(r, key);
+  HWY_INLINE Vec<F> Distances(int64_t row, int64_t column) const {
+    const Vec<F> squares = Squares(row, column);
     if (metric_ == Metric::kSquaredEuclidean) return squares;
     if (metric_ == Metric::kCosine) {
       // A zero vector is at distance 1 from everything, except from a NaN.
-      const Vec<F> x_square = hn::Set(d, queries_.squares()[query_ + r]);
-      const auto zero = hn::Eq(hn::Mul(x_square, Load(keys_.squares() + key)), hn::Zero(d));
+      const Vec<F> x_square = hn::Set(d, queries_.squares()[query_ + row]);
+      const Vec<F> y_square = Load(keys_.squares() + key_ + column);
+      const auto zero = hn::Eq(hn::Mul(x_square, y_square), hn::Zero(d));
       const Vec<F> half = hn::Mul(squares, hn::Set(d, 0.5)), two = hn::Set(d, 2);
       return hn::IfThenElse(zero, hn::Set(d, 1), hn::IfThenElse(hn::Gt(half, two), two, half));
     }
@@ -199,7 +118,7 @@ class Strips {
                                      hn::Gt(squares, hn::Set(d, std::numeric_limits<F>::max())));
     if (HWY_LIKELY(hn::AllFalse(d, out_of_range))) return hn::Sqrt(squares);
     F roots[L] = {};
-    TakeRootsCarefully(r, key, roots);
+    TakeRootsCarefully(row, column, roots);
     return Load(roots);
   }
 
@@ -214,22 +133,39 @@ class Strips {
 
  private:
   using Tile = Vecs<F, 2 * kTileRows>;
+  static constexpr int64_t kTileSize = kTileRows * kPanel;
 
-  // The strip is stored a tile after another.
-  HWY_INLINE static size_t Place(size_t r, size_t key) {
-    return (key / kPanel * kTileRows + r) * kPanel + key % kPanel;
+  // Calls visit(the tile's queries, its totals of the earlier layers).
+  template <class Visitor>
+  HWY_INLINE void ForEachTile(int64_t layer, Visitor visit) {
+    F* totals = layer_totals_.empty() ? squares_ : layer_totals_.data();
+    const int64_t step = layer_totals_.empty() ? 0 : kTileSize;
+    for (query_ = 0; query_ < queries_.count(); query_ += kTileRows) {
+      const F* rows[kTileRows];
+      for (int r = 0; r < kTileRows; ++r) rows[r] = queries_.row(query_ + r);
+      // The next queries, a little with each tile: a layer is over before the hardware notices it.
+      int64_t ahead = kTileRows * length_ + layer;
+      for (key_ = 0; key_ < keys_.count(); key_ += kPanel, totals += step, ahead += 2 * kPanel) {
+        for (int r = 0; step > 0 && r < kTileRows; ++r) {
+          Prefetch(rows[r], ahead);
+          Prefetch(rows[r], ahead + kPanel);
+          Prefetch(totals, kTileSize + r * kPanel);
+        }
+        visit(rows, totals);
+      }
+    }
   }
 
-  // A tile of dot products, or of squared distances. `spare` holds the totals between runs.
+  // Dot products or squared differences over the coordinates [c, end), plus, unless c is 0,
+  // `totals`. It keeps its own totals there between runs.
   template <bool kDot>
-  HWY_INLINE Tile Sum(const F* const* rows, int64_t key, F* HWY_RESTRICT spare) const {
-    const int64_t length = length_;
-    const F* panel = panels_.get() + key * length;
-    for (int64_t c = 0;;) {
+  HWY_INLINE Tile Sum(const F* const* rows, int64_t c, int64_t end, F* totals) const {
+    const F* panel = panels_.data() + key_ * length_ + c * kPanel;
+    for (;;) {
       const bool first = c == 0;
       Tile sums = Tile::Zero();
-      HWY_UNROLL(2)
-      for (const int64_t end = std::min(c + kRun, length); c < end; ++c, panel += kPanel) {
+      HWY_UNROLL(4)
+      for (const int64_t run_end = std::min(c + kRun, end); c < run_end; ++c, panel += kPanel) {
         Prefetch(panel, 16 * kPanel);
         const Vec<F> left = hn::Load(d, panel), right = hn::Load(d, panel + L);
         HWY_UNROLL(6)
@@ -241,10 +177,10 @@ class Strips {
       }
       if (!first) {
         HWY_UNROLL(12)
-        for (int i = 0; i < Tile::kSize; ++i) sums[i] = hn::Add(sums[i], Load(spare + i * L));
+        for (int i = 0; i < Tile::kSize; ++i) sums[i] = hn::Add(sums[i], Load(totals + i * L));
       }
-      if (c == length) return sums;
-      Keep(sums, spare);
+      if (c == end) return sums;
+      Keep(sums, totals);
     }
   }
 
@@ -258,14 +194,28 @@ class Strips {
     for (int i = 0; i < Tile::kSize; ++i) Store(tile[i], out + i * L);
   }
 
-  HWY_NOINLINE void Differences(const F* const* rows, int64_t key, F* out) const {
-    Keep(Sum<false>(rows, key, out), out);
+  HWY_NOINLINE void AddLayer(int64_t layer) {
+    ForEachTile(layer, [&](const F* const* rows, F* totals) HWY_ATTR {
+      Keep(Sum<true>(rows, layer, layer + kLayer, totals), totals);
+    });
   }
 
-  HWY_INLINE void Expand(const F* const* rows, int64_t key) {
-    F* const out = &strip_[Place(0, key)];
-    const F *const x_squares = queries_.squares() + query_, *const y_squares =
-                                                                keys_.squares() + key;
+  HWY_NOINLINE void Differences(const F* const* rows, F* out) const {
+    Keep(Sum<false>(rows, 0, length_, out), out);
+  }
+
+  HWY_NOINLINE void SumRows(const F* const* queries) {
+    for (int64_t r = 0; r < rows(); ++r) {
+      for (int64_t k = 0; k < keys(); ++k) {
+        squares_[r * kPanel + k] = SumOfSquares<true>(queries[r], keys_.row(key_ + k), length_);
+      }
+    }
+  }
+
+  HWY_NOINLINE void Expand(const F* const* rows, int64_t last_layer, F* totals) {
+    const Tile dots = Sum<true>(rows, last_layer, length_, totals);
+    const F* const x_squares = queries_.squares() + query_;
+    const F* const y_squares = keys_.squares() + key_;
     const auto both = [&](int i) HWY_ATTR {
       return hn::Add(hn::Set(d, x_squares[i / 2]), Load(y_squares + i % 2 * L));
     };
@@ -274,42 +224,42 @@ class Strips {
                                                                        Vec<F> sum) HWY_ATTR {
       return hn::Ge(hn::NegMulAdd(hn::Set(d, share), sum, square), hn::Set(d, least));
     };
-    const Tile dots = Sum<true>(rows, key, out);
     auto all_trusted = hn::FirstN(d, L);
     HWY_UNROLL(12)
     for (int i = 0; i < Tile::kSize; ++i) {
       const Vec<F> sum = both(i), square = hn::NegMulAdd(hn::Set(d, 2), dots[i], sum);
       all_trusted = hn::And(all_trusted, trusted(square, sum));
-      Store(square, out + i * L);
+      Store(square, squares_ + i * L);
     }
     if (HWY_LIKELY(hn::AllTrue(d, all_trusted))) return;
-    F exact[kTileRows * kPanel];
-    Differences(rows, key, exact);
+    F exact[kTileSize];
+    Differences(rows, exact);
     for (int i = 0; i < Tile::kSize; ++i) {
-      const Vec<F> square = Load(out + i * L);
-      Store(hn::IfThenElse(trusted(square, both(i)), square, Load(exact + i * L)), out + i * L);
+      const Vec<F> square = Load(squares_ + i * L);
+      Store(hn::IfThenElse(trusted(square, both(i)), square, Load(exact + i * L)),
+            squares_ + i * L);
     }
   }
 
-  HWY_NOINLINE void TakeRootsCarefully(int64_t r, int64_t first, F* roots) const {
-    const F* const x = queries_.row(query_ + r);
-    for (int64_t key = first; key < std::min(first + L, keys_.count()); ++key) {
-      const F *const y = keys_.row(key), square = strip_[Place(r, key)];
-      const bool rescale =
-          OutOfRange(square, least_square_) && std::memcmp(x, y, length_ * sizeof(F)) != 0;
-      roots[key - first] = rescale ? RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length_)
-                                   : std::sqrt(square);
+  HWY_NOINLINE void TakeRootsCarefully(int64_t row, int64_t first, F* roots) const {
+    const F* const x = queries_.row(query_ + row);
+    for (int64_t k = first; k < std::min(first + L, keys()); ++k) {
+      const F *const y = keys_.row(key_ + k), square = squares_[row * kPanel + k];
+      const bool rescale = OutOfRange(square, least_square_) && length_ > 0 &&
+                           std::memcmp(x, y, length_ * sizeof(F)) != 0;
+      roots[k - first] = rescale ? RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length_)
+                                 : std::sqrt(square);
     }
   }
 
-  const PointSets& sets_;
   const Metric metric_;
-  const int64_t length_, width_;
+  const int64_t length_;
   const bool by_rows_, expands_;
   const F least_square_, least_share_;
   Points<F> queries_, keys_;
-  hwy::AlignedFreeUniquePtr<F[]> panels_, strip_;
-  int64_t query_ = 0;
+  Scratch<F> panels_, layer_totals_;
+  int64_t query_ = 0, key_ = 0;
+  HWY_ALIGN F squares_[kTileSize];
 };
 
 // A task is one block of queries against one part of the keys. No distance depends on this.
@@ -319,8 +269,8 @@ struct PointPlan {
     const double work = 1.0 * sets.batch * sets.x_rows * sets.y_rows * (sets.length + 8);
     threads = std::clamp<double>(work / (256 << 10), 1, pool_threads);
     // Each block transposes the keys anew, so blocks are large, and the keys are split first.
-    query_block = std::clamp<int64_t>((256 << 10) / (sets.length + 1), 512, 1024);
-    const int64_t block_keys = Strips<F>::BlockKeys(sets);
+    query_block = std::clamp<int64_t>((4 << 20) / (sets.length + 1), 48, kMaxBlockQueries);
+    const int64_t block_keys = PointTiles<F>::BlockKeys(sets);
     const int64_t wanted =
         CeilDiv(tasks_per_thread * threads, sets.batch * CeilDiv(sets.x_rows, query_block));
     part_keys = RoundUp(std::max(CeilDiv(sets.y_rows, wanted), least_part), block_keys);
@@ -334,31 +284,30 @@ struct PointPlan {
   int64_t query_block, part_keys, parts;
 };
 
-// Calls take(part, query, first key, number of keys, strips, row) for each row of each strip.
-// Queries are numbered through the whole batch, and each sees a part's keys in ascending order on
-// one thread.
-template <class F, class Take>
-void ForEachDistance(const PointSets& sets, const PointPlan<F>& plan, const ThreadPool& pool,
-                     Take take) {
-  const int64_t blocks = CeilDiv(sets.x_rows, plan.query_block),
-                block_keys = Strips<F>::BlockKeys(sets);
+// Where the loaded blocks are. Queries are numbered through the whole batch, and keys are not.
+struct PointBlocks {
+  int64_t part, first_query, queries, first_key;
+};
+
+// Calls sweep(tiles, blocks) for each pair of blocks. A query meets a part's keys in ascending
+// order, on one thread.
+template <class F, class Sweep>
+void ForEachBlock(const PointSets& sets, const PointPlan<F>& plan, const ThreadPool& pool,
+                  Sweep sweep) {
+  const int64_t blocks = CeilDiv(sets.x_rows, plan.query_block);
+  const int64_t block_keys = PointTiles<F>::BlockKeys(sets);
   RunWorkers(pool, plan.threads, sets.batch * blocks * plan.parts, [&](TaskQueue& queue) HWY_ATTR {
-    Strips<F> strips(sets);
+    PointTiles<F> tiles(sets, plan.query_block);
     for (; !queue.empty(); queue.pop()) {
       const int64_t part = queue.front() % plan.parts, block = queue.front() / plan.parts;
       const int64_t batch = block / blocks, start = block % blocks * plan.query_block;
       const int64_t first = batch * sets.x_rows + start;
       const int64_t queries = std::min(plan.query_block, sets.x_rows - start);
-      strips.LoadQueries(first, queries);
+      tiles.LoadQueries(first, queries);
       const int64_t end = std::min((part + 1) * plan.part_keys, sets.y_rows);
       for (int64_t key = part * plan.part_keys; key < end; key += block_keys) {
-        const int64_t keys = std::min(block_keys, end - key);
-        strips.LoadKeys(batch * sets.y_rows + key, keys);
-        for (int64_t query = 0; query < queries; query += kTileRows) {
-          for (int64_t r = 0, rows = strips.Compute(query); r < rows; ++r) {
-            take(part, first + query + r, key, keys, strips, r);
-          }
-        }
+        tiles.LoadKeys(batch * sets.y_rows + key, std::min(block_keys, end - key));
+        sweep(tiles, PointBlocks{part, first, queries, key});
       }
     }
   });

@@ -17,18 +17,23 @@ def _like(margin: Any, tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(margin, dtype_hint=tensor.dtype), tensor.dtype)
 
 
-def _count_at_most(rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """tf.searchsorted(rows, values, "right"), which under XLA would compare all with all."""
-    size = tf.shape(rows)[1]
+def _take(matrix: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Elements by their place in the flat matrix: cheaper than a batched gather, both ways."""
+    return tf.gather(tf.reshape(matrix, [-1]), places)
 
-    def halve(count: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        step = (left + 1) // 2
-        probe = tf.minimum(count + step, size)
-        reached = tf.cast(tf.gather(rows, probe - 1, batch_dims=1) <= values, tf.int32)
-        return tf.maximum(count, probe * reached), left - step
 
-    start = tf.zeros_like(values, tf.int32), size
-    return tf.while_loop(lambda _, left: left > 0, halve, start, maximum_iterations=32)[0]
+def _first_above(rows: tf.Tensor, values: tf.Tensor, row_starts: tf.Tensor) -> tf.Tensor:
+    """For each value, the place of the first larger element of its sorted row, or else of the last.
+
+    A binary search, since under XLA tf.searchsorted compares all with all.
+    """
+
+    def halve(before: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        probe = before + left // 2
+        return tf.where(_take(rows, probe) <= values, probe, before), left - left // 2
+
+    start = tf.zeros_like(values, tf.int64) + (row_starts - 1), tf.shape(rows, tf.int64)[1]
+    return tf.while_loop(lambda _, left: left > 1, halve, start, maximum_iterations=32)[0] + 1
 
 
 @register
@@ -53,12 +58,12 @@ def triplet_semihard_loss(
         negated, order = tf.math.top_k(
             -tf.where(batch.negative, fixed, math.inf), tf.shape(fixed)[1]
         )
-        negatives = tf.reduce_sum(tf.cast(batch.negative, tf.int32), 1, keepdims=True)
-        rank = tf.maximum(tf.minimum(_count_at_most(-negated, fixed), negatives - 1), 0)
-        # Gathering from the flat matrix has a cheaper gradient than a batched gather.
-        row_starts = tf.range(tf.shape(fixed, tf.int64)[0])[:, None] * tf.shape(fixed, tf.int64)[1]
-        chosen = row_starts + tf.cast(tf.gather(order, rank, batch_dims=1), tf.int64)
-        negative = tf.gather(tf.reshape(batch.distances, [-1]), chosen)
+        size = tf.shape(fixed, tf.int64)[0]
+        row_starts = tf.range(size)[:, None] * size
+        negatives = tf.math.count_nonzero(batch.negative, 1, keepdims=True)
+        farthest = row_starts + tf.maximum(negatives - 1, 0)
+        chosen = tf.minimum(_first_above(-negated, fixed, row_starts), farthest)
+        negative = _take(batch.distances, row_starts + tf.cast(_take(order, chosen), tf.int64))
         losses = tf.nn.relu(_like(margin, fixed) + batch.distances - negative)
         return tf.reduce_sum(tf.where(batch.positive, losses, 0)), tf.math.count_nonzero(
             batch.positive
