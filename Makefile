@@ -5,7 +5,7 @@ BIN := .venv/bin
 LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo demo-triplet test bench gpu-check wheel lint format build clean
+.PHONY: demo demo-triplet test stress bench gpu-check wheel lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
@@ -13,12 +13,24 @@ demo: build
 demo-triplet: build
 	$(BIN)/python examples/triplet_digits.py
 
+SANITIZED = $$(PYTHONPATH=tests $(BIN)/python tests/stress/sanitized_targets.py)
+
 test: build
-	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so
+	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
 
+# One test at a time: the largest takes 14 GB.
+stress: export NORMOPS_STRESS = 1
+stress: build
+	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
+	$(BIN)/python -m pytest tests/stress $(PYTEST_FLAGS)
+
+bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
-	$(BIN)/python -m benchmarks.cpu $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.cpu --csv build/timings.csv $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.chart build/timings.csv build/speed.svg
+	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.pairwise
 
 # Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.

@@ -19,10 +19,17 @@ cc_library(
 
 # The wheel ships Highway's headers, and libtensorflow_framework exports its run-time symbols.
 cc_library(
-    name = "highway",
+    name = "highway_headers",
     hdrs = glob(["include/external/highway/hwy/**"]),
     includes = ["include/external/highway"],
-    deps = [":framework_library"],
+)
+
+cc_library(
+    name = "highway",
+    deps = [
+        ":framework_library",
+        ":highway_headers",
+    ],
 )
 
 XLA_INCLUDES = [

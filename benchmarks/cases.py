@@ -1,16 +1,21 @@
-"""What the CPU benchmark measures, and how each op is written in stock TensorFlow."""
+"""What the CPU benchmark measures. Every rival's process makes the same data from it."""
 
-from collections.abc import Callable, Iterator
+import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 
-import tf_normops
+L2_NORMALIZE, CROSS_CHANNEL_NORM, DISTANCE = OPS = (
+    "l2_normalize",
+    "cross_channel_norm",
+    "squared_l2_distance",
+)
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 
-OPS = ("l2_normalize", "cross_channel_norm", "squared_l2_distance")
-DTYPES = ("float32", "bfloat16", "float16")
-SHAPES = (
+# (shape, axis). Every op takes these, in the three dtypes that models train in.
+COMMON_SHAPES = (
     ((256, 512), -1),
     ((4096, 768), -1),
     ((65536, 128), -1),
@@ -18,6 +23,18 @@ SHAPES = (
     ((8, 38, 38, 512), -1),
     ((8, 512, 38, 38), 1),
 )
+# Every op takes these in float32. l2_normalize takes both lists in all four dtypes.
+AWKWARD_SHAPES = (
+    ((1024, 512), -1),  # 1 MiB in 16 bits, where the cost of a call shows
+    ((30011, 101), -1),  # no multiple of a SIMD vector
+    ((4, 256, 64, 64), 1),  # a stride that is a power of two
+    ((1, 2**23), -1),  # a vector too long for the cache
+)
+
+
+@functools.lru_cache(maxsize=8)
+def _normal(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 @dataclass(frozen=True)
@@ -31,52 +48,33 @@ class Case:
         where = "" if self.axis == -1 else f" axis {self.axis}"
         return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}{where}"
 
-    def _random(self, seed: int, shape: tuple[int, ...], spread: float = 1.0) -> tf.Tensor:
-        values = np.random.default_rng(seed).standard_normal(shape, np.float32) * spread
-        return tf.cast(values, self.dtype)
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
-    def inputs(self) -> list[tf.Tensor]:
-        if self.op == "squared_l2_distance":
+    @property
+    def scale_shape(self) -> list[int]:
+        """The shape in which a scale broadcasts against x."""
+        return [-1] + [1] * (len(self.shape) - 1 - self.axis % len(self.shape))
+
+    def arguments(self) -> list[tuple[np.ndarray, str]]:
+        """The output's gradient and then the inputs: float32 values, and the dtype to round to."""
+        if self.op == DISTANCE:
             # Small enough for the longest row's distance to fit float16.
-            return [self._random(seed, self.shape, 0.1) for seed in (0, 1)]
-        x = self._random(0, self.shape)
-        if self.op == "l2_normalize":
-            return [x]
-        return [x, tf.cast(self._random(1, (self.shape[self.axis],)), tf.float32) + 20]
-
-    def output_gradient(self) -> tf.Tensor:
-        return self._random(2, (self.shape[0], 1) if self.op == OPS[2] else self.shape)
-
-    def ours(self) -> Callable[..., tf.Tensor]:
-        if self.op == "squared_l2_distance":
-            return tf_normops.squared_l2_distance
-        function = getattr(tf_normops, self.op)
-        return lambda *inputs: function(*inputs, axis=self.axis)
-
-    def stock(self) -> Callable[..., tf.Tensor]:
-        """The line that a user would write, in the input's own dtype."""
-        axis, rank = self.axis % len(self.shape), len(self.shape)
-
-        def l2_normalize(x: tf.Tensor) -> tf.Tensor:
-            return tf.math.l2_normalize(x, axis)
-
-        def cross_channel_norm(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-            scale = tf.reshape(tf.cast(scale, x.dtype), [-1] + [1] * (rank - 1 - axis))
-            return x * tf.math.rsqrt(tf.reduce_sum(tf.square(x), axis, True) + 1e-6) * scale
-
-        def squared_l2_distance(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            squares = tf.reshape(tf.math.squared_difference(x, y), [self.shape[0], -1])
-            return tf.reduce_sum(squares, 1, keepdims=True)
-
-        return {f.__name__: f for f in (l2_normalize, cross_channel_norm, squared_l2_distance)}[
-            self.op
-        ]
+            sides = [(_normal(seed, self.shape) / 10, self.dtype) for seed in (0, 1)]
+            return [(_normal(2, (self.shape[0], 1)), self.dtype), *sides]
+        arguments = [(_normal(seed, self.shape), self.dtype) for seed in (2, 0)]
+        if self.op == CROSS_CHANNEL_NORM:
+            scale_dtype = "float64" if self.dtype == "float64" else "float32"
+            arguments.append((_normal(1, (self.shape[self.axis],)) + 20, scale_dtype))
+        return arguments
 
 
 def all_cases() -> Iterator[Case]:
     for op in OPS:
-        for dtype in DTYPES:
-            for shape, axis in SHAPES:
-                # A distance flattens its rows, so the two image layouts are the same to it.
-                if op != "squared_l2_distance" or axis == -1:
-                    yield Case(op, shape, axis, dtype)
+        for shape, axis in COMMON_SHAPES + AWKWARD_SHAPES:
+            # A distance flattens its rows, so the two image layouts are the same to it.
+            if op == DISTANCE and axis != -1:
+                continue
+            count = 4 if op == L2_NORMALIZE else 3 if (shape, axis) in COMMON_SHAPES else 1
+            yield from (Case(op, shape, axis, dtype) for dtype in list(ITEM_BYTES)[:count])

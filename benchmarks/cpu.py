@@ -1,24 +1,27 @@
-"""Ours beside stock TensorFlow and a threaded copy. Prints Markdown."""
+"""Normalisation and row-wise distance beside every peer and a threaded copy. Prints Markdown."""
 
 import argparse
+import csv
 import re
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
-import tf_normops
 from benchmarks.cases import OPS, Case, all_cases
-from benchmarks.timing import Runner, Timing, interleaved
+from benchmarks.rivals import Process, Rival, Samples, sample
+from benchmarks.timing import THREADS, Timing, take_turns
 
-Step = Callable[..., list[tf.Tensor]]
+OURS = ("ours eager", "ours graph", "ours XLA")
+PEERS = ("TF eager", "TF graph", "TF XLA", "torch", "torch.compile", "ONNX Runtime")
+COLUMNS = (*OURS, *PEERS, "copy")
+PASSES = {False: "forward", True: "with backward"}
 
 # How far ours may be from the stock formula in float64, as a share of the result's size.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 8e-3, "float16": 1e-3}
-# A peer further off than this is marked. Stock TensorFlow sums 16-bit values in 16 bits.
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 8e-3, "float16": 1e-3}
+# A peer further off than this is marked, but still competes. Some sum 16-bit values in 16 bits.
 PEER_TOLERANCE = 0.05
 
 
@@ -29,97 +32,101 @@ class Result:
     timings: dict[str, Timing]
     inaccurate: set[str]
 
-    def ratio(self, peer: str, ours: str = "ours") -> float:
-        return self.timings[peer].median / self.timings[ours].median
+    def fastest(self, *columns: str) -> Timing:
+        ran = (self.timings[column] for column in columns if column in self.timings)
+        return min(ran, key=lambda timing: timing.median)
+
+    def speedup(self, *peers: str) -> float:
+        return self.fastest(*peers).median / self.fastest(*OURS).median
 
 
-def step(function: Callable[..., tf.Tensor], backward: bool) -> Step:
-    def run(output_gradient: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        if not backward:
-            return [function(*inputs)]
-        with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            output = function(*inputs)
-        return [output, *tape.gradient(output, inputs, output_gradient)]
+def truth_samples(case: Case) -> Samples:
+    from benchmarks.rivals.stock import truth  # only a rival's process loads a framework
 
-    return run
+    return [sample(array) for array in truth(case)]
 
 
-def error(results: list[tf.Tensor], truths: list[tf.Tensor]) -> float:
+def error(results: Samples, truths: Samples) -> float:
     return max(
-        float(np.nan_to_num(tf.norm(tf.cast(result, tf.float64) - truth) / tf.norm(truth), nan=1))
+        np.nan_to_num(np.linalg.norm(result - truth) / np.linalg.norm(truth), nan=1)
         for result, truth in zip(results, truths, strict=True)
     )
 
 
-def measure(case: Case, backward: bool, rounds: int) -> Result:
-    inputs = case.inputs()
-    arguments = [case.output_gradient(), *inputs]
-    ours, stock = step(case.ours(), backward), step(case.stock(), backward)
-    steps = {
-        "ours": tf.function(ours),
-        "ours eager": ours,
-        "ours XLA": tf.function(ours, jit_compile=True),
-        "eager": stock,
-        "graph": tf.function(stock),
-        "XLA": tf.function(stock, jit_compile=True),
-    }
-    runners: dict[str, Runner] = {name: partial(run, *arguments) for name, run in steps.items()}
-
-    truths = stock(*(tf.cast(argument, tf.float64) for argument in arguments))
-    errors = {name: error(run(*arguments), truths) for name, run in steps.items()}
-    for name, found in errors.items():
-        if name.startswith("ours") and not found <= TOLERANCES[case.dtype]:
-            raise AssertionError(f"{case}: {name} is off by {found:.1e}")
-    del truths
-
-    runners["copy"] = lambda: tf.raw_ops.Snapshot(input=inputs[0])
-    inaccurate = {name for name, found in errors.items() if found > PEER_TOLERANCE}
-    return Result(case, backward, interleaved(runners, rounds), inaccurate)
+def measure(
+    case: Case, backward: bool, rivals: list[Rival], truths: Samples, rounds: int
+) -> Result:
+    turns, inaccurate = {}, set()
+    for rival in rivals:
+        for column, results in rival.prepare(case, backward).items():
+            turns[column] = partial(rival.turn, column)
+            found = 0 if column == "copy" else error(results, truths if backward else truths[:1])
+            if column in OURS and found > TOLERANCES[case.dtype]:
+                raise AssertionError(f"{case}: {column} is off by {found:.1e}")
+            if found > PEER_TOLERANCE:
+                inaccurate.add(column)
+    return Result(case, backward, take_turns(turns, rounds), inaccurate)
 
 
 def row(result: Result) -> str:
     cells = [f"{result.case}{', with backward' if result.backward else ''}"]
-    for name, timing in result.timings.items():
-        cells.append(f"{timing.median * 1e3:.2f}{'*' if name in result.inaccurate else ''}")
-    cells += [f"{result.ratio(peer):.2f}" for peer in ("graph", "XLA")]
-    cells.append(f"{max(result.timings[name].spread for name in ('ours', 'XLA')):.0%}")
+    for column in COLUMNS:
+        timing, mark = result.timings.get(column), "*" * (column in result.inaccurate)
+        cells.append(f"{timing.median * 1e3:.2f}{mark}" if timing else "")
+    cells += [f"{result.speedup(*PEERS):.2f}", f"{1 / result.speedup('copy'):.2f}"]
+    cells.append(f"{max(result.fastest(*side).spread for side in (OURS, PEERS)):.0%}")
     return "| " + " | ".join(cells) + " |"
 
 
 def summarize(results: list[Result]) -> None:
-    """Each ratio's geometric mean over the cases, and its least value."""
-    ratios = [("graph", "ours"), ("XLA", "ours"), ("XLA", "ours XLA"), ("eager", "ours eager")]
-    print("\n| Op | Pass | " + " | ".join(f"{peer} / {ours}" for peer, ours in ratios) + " |")
-    print("|---|---|" + "--:|" * len(ratios))
-    for op in OPS:
-        for backward in (False, True):
-            if chosen := [r for r in results if r.case.op == op and r.backward == backward]:
-                columns = [[result.ratio(*pair) for result in chosen] for pair in ratios]
-                cells = [f"{statistics.geometric_mean(c):.1f} ({min(c):.2f})" for c in columns]
-                name = "with backward" if backward else "forward"
+    print("\nSpeed-up: the geometric mean over the cases, and in brackets the least.\n")
+    print(f"| Op | Pass | {' | '.join(PEERS)} | fastest peer |\n|---|---|{'--:|' * 7}")
+    for backward, name in PASSES.items():
+        for op in (*OPS, "all"):
+            chosen = [r for r in results if op in (r.case.op, "all") and r.backward == backward]
+            cells = []
+            for peers in [*((peer,) for peer in PEERS), PEERS]:
+                ratios = [r.speedup(*peers) for r in chosen if r.timings.keys() & set(peers)]
+                mean = ratios and statistics.geometric_mean(ratios)
+                cells.append(f"{mean:.1f} ({min(ratios):.2f})" if ratios else "")
+            if chosen:
                 print(f"| {op} | {name} | {' | '.join(cells)} |")
+
+
+def save(results: list[Result], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["case", "op", "pass", "bytes", "column", "seconds", "spread"])
+        for r in results:
+            case = [r.case, r.case.op, PASSES[r.backward], r.case.bytes]
+            for column, timing in r.timings.items():
+                writer.writerow([*case, column, f"{timing.median:.3e}", f"{timing.spread:.2f}"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases by name")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--csv", type=Path, help="where to save the timings, for the chart")
     options = parser.parse_args()
     cases = [case for case in all_cases() if re.search(options.only, str(case))]
     if not cases or options.rounds < 2:
         parser.error("--only must match a case, and --rounds must be 2 or more")
 
-    print(f"{tf_normops.build_info()}\n\nMilliseconds; * marks a result that is over 5 % off.\n")
-    results: list[Result] = []
+    print(f"Milliseconds on {THREADS} threads; * marks a result that is over 5 % off.\n")
+    headings = [*COLUMNS, "fastest peer / ours", "ours / copy", "spread"]
+    print(f"| Case | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}")
+    rivals = [Rival(name) for name in ("ours", "stock", "pytorch", "onnx_runtime")]
+    referee, results = Process(), []
     for case in cases:
-        for backward in (False, True):
-            results.append(measure(case, backward, options.rounds))
-            if len(results) == 1:
-                columns = [*results[0].timings, "graph / ours", "XLA / ours", "spread"]
-                print("| Case | " + " | ".join(columns) + " |\n|---|" + "--:|" * len(columns))
+        truths = referee.call(truth_samples, case)
+        for backward in PASSES:
+            results.append(measure(case, backward, rivals, truths, options.rounds))
             print(row(results[-1]), flush=True)
     summarize(results)
+    if options.csv:
+        save(results, options.csv)
 
 
 if __name__ == "__main__":

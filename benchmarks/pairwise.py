@@ -11,9 +11,10 @@ import tensorflow as tf
 import torch
 
 import tf_normops
+from benchmarks.pairwise_formulas import cubic_semihard, expansion
 from benchmarks.timing import Runner, interleaved
 
-ROUNDS = 5
+ROUNDS = 11
 LENGTHS = (3, 128, 768, 4096)
 K = 10
 
@@ -25,11 +26,6 @@ def points(rows: int, length: int, seed: int) -> np.ndarray:
 def clustered(x: np.ndarray) -> tf.Tensor:
     """Two tight clusters at +100 and -100, on which the peers' results are noise."""
     return tf.constant(np.resize(np.float32([100, -100]), (len(x), 1)) + x / 100)
-
-
-def expansion(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    squares = tf.reduce_sum(x * x, 1)[:, None] + tf.reduce_sum(y * y, 1)
-    return tf.maximum(squares - 2 * tf.matmul(x, y, transpose_b=True), 0)
 
 
 def report(case: str, runners: dict[str, Runner], ill_conditioned: Runner | None = None) -> None:
@@ -81,20 +77,6 @@ def search(queries: int, keys: int, length: int) -> None:
     }
     case = f"{K} nearest of {keys} for {queries}, D = {length}"
     report(case, runners, lambda: tf_normops.nearest_neighbors(*hard, K))
-
-
-def cubic_semihard(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """The semi-hard loss over all triples (anchor, positive, negative)."""
-    same = labels[:, None] == labels
-    positive = same & ~tf.eye(len(labels), dtype=tf.bool)
-    distances = tf.sqrt(expansion(x, x) + tf.eye(len(labels)))
-    beyond = ~same[:, None, :] & (distances[:, None, :] > distances[:, :, None])
-    nearest_beyond = tf.reduce_min(tf.where(beyond, distances[:, None, :], 1e30), 2)
-    farthest = tf.reduce_max(tf.where(same, 0.0, distances), 1, keepdims=True)
-    losses = tf.nn.relu(
-        1 + distances - tf.where(tf.reduce_any(beyond, 2), nearest_beyond, farthest)
-    )
-    return tf.reduce_sum(tf.where(positive, losses, 0)) / tf.reduce_sum(tf.cast(positive, x.dtype))
 
 
 def semihard() -> None:

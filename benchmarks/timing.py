@@ -1,11 +1,15 @@
 """Times rivals against each other on a noisy machine."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+THREADS = len(os.sched_getaffinity(0))
+
 Runner = Callable[[], object]
+Turn = Callable[[], float]  # runs a rival for a moment, and returns the seconds of one call
 
 
 @dataclass(frozen=True)
@@ -16,28 +20,41 @@ class Timing:
     spread: float  # the interquartile range over the rounds, as a share of the median
 
 
-def _time(runner: Runner, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        runner()
-    return (time.perf_counter() - start) / calls
+def turn(runner: Runner, seconds: float = 0.02) -> float:
+    """The median call of a short turn.
 
-
-def interleaved(runners: dict[str, Runner], rounds: int, turn: float = 0.02) -> dict[str, Timing]:
-    """Gives each runner a turn of about `turn` seconds in every round, so drift hits all alike.
-
-    A turn opens with an untimed call, which warms the caches that the rival before it cooled,
-    unless a call is too long for that to matter.
+    The first call only warms the caches that the rival before has cooled, unless it is too long for
+    that to matter.
     """
-    once = {name: min(_time(runner, 1), _time(runner, 1)) for name, runner in runners.items()}
-    samples: dict[str, list[float]] = {name: [] for name in runners}
+
+    def once() -> float:
+        start = time.perf_counter()
+        runner()
+        return time.perf_counter() - start
+
+    if (first := once()) > 0.1:
+        return first
+    end, calls = time.perf_counter() + seconds, [once()]
+    while time.perf_counter() < end:
+        calls.append(once())
+    return statistics.median(calls)
+
+
+def take_turns(turns: dict[str, Turn], rounds: int) -> dict[str, Timing]:
+    """Gives each rival a turn in every round, so that drift hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(rounds):
-        for name, runner in runners.items():
-            if once[name] < 0.1:
-                runner()
-            samples[name].append(_time(runner, max(1, round(turn / once[name]))))
+        for name, one_turn in turns.items():
+            samples[name].append(one_turn())
     timings = {}
     for name, seconds in samples.items():
-        low, median, high = statistics.quantiles(seconds, n=4)
+        low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
         timings[name] = Timing(median, (high - low) / median)
     return timings
+
+
+def interleaved(runners: dict[str, Runner], rounds: int) -> dict[str, Timing]:
+    """The same for rivals in this process, after a call of each that may trace or compile."""
+    for runner in runners.values():
+        runner()
+    return take_turns({name: lambda r=runner: turn(r) for name, runner in runners.items()}, rounds)

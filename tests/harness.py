@@ -132,7 +132,7 @@ def check_cosine(x, y, dtype, axis=-1, epsilon=1e-12, run=eagerly):
 
 def run_python(code, *arguments, **environment):
     """Runs `code` in a new process, and returns what it prints."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/stress")])
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | environment,

@@ -5,6 +5,7 @@ import pytest
 import reference
 import tensorflow as tf
 from harness import (
+    check_cosine,
     check_cross_channel,
     check_distance,
     check_l2,
@@ -15,6 +16,7 @@ from harness import (
     tensor,
 )
 from reference import DTYPES, MODES
+from simd_targets import target as target
 
 import tf_normops
 
@@ -93,6 +95,36 @@ def test_one_large_element_among_small_ones(length):
     x[0, 0] = 1
     check_l2(x, "float32")
     check_distance(x, x * 0, "float32")
+
+
+@pytest.mark.parametrize("inner", [1, 32])
+def test_cosine_whose_three_sums_all_round_towards_one(target, inner):
+    """Each small term, or along a strided axis each sum of four, is lost beside the large one."""
+    x = np.full((1, 128, inner), 0.99 * 2.0**-12)
+    x[:, 4:] /= 2 if inner > 1 else 1
+    y = -x
+    x[:, 0] = y[:, 0] = 1
+    check_cosine(x, y, "float32", 1)
+
+
+def test_one_large_term_among_small_ones_in_a_summed_gradient(target):
+    dy = np.full((8, 1, 2048), 0.99 * 2.0**-24)
+    dy[:, :, 0] = 1
+    check_cross_channel(np.ones_like(dy), "float32", 1, 0.0, dy=dy)
+
+
+def test_bfloat16_rounds_to_nearest_even_and_keeps_every_nan(target):
+    highs = np.arange(0x0100, 0x8000, dtype=np.uint32)[:, None] << 16
+    bits = (highs | np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).ravel()
+    scale = np.concatenate([bits, bits | 0x8000_0000]).view(np.float32)[:-3]
+    # Each element is far below the least norm, 1, so the result is exactly scale * x.
+    y = tf_normops.cross_channel_norm(
+        tensor(np.full(len(scale), 2.0**-10), "bfloat16"), scale, 0, 1.0, epsilon_mode="max_norm"
+    )
+    with np.errstate(invalid="ignore"):
+        expected = reference.stored(scale.astype(float) / 2**10, "bfloat16")
+    normal_enough = ~(np.abs(scale) < 2.0**-116)
+    np.testing.assert_array_equal(y.numpy().astype(float)[normal_enough], expected[normal_enough])
 
 
 def test_epsilon_keeps_double_precision():

@@ -1,14 +1,13 @@
 """The CUDA kernels on the emulator, and their presence in a library built with CUDA."""
 
-import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import ROOT, check_cross_channel, check_distance, check_l2
 from reference import DTYPES, normal, with_outliers
+from sanitized import pass_sanitized, run_sanitized
 from tensorflow.python.framework import kernels
 
 import tf_normops
@@ -17,32 +16,11 @@ from tf_normops._library import ops
 EMULATED = ROOT / "bazel-bin/tests/cuda/libemulated.so"
 
 
-def sanitized(*arguments):
-    """Runs Python with the sanitizer runtime that the emulated build was linked to."""
-    assert EMULATED.exists(), "run the tests through `make test`, which builds the emulator"
-    needed = subprocess.run(["ldd", EMULATED], capture_output=True, text=True, check=True).stdout
-    paths = {line.split(".")[0].strip(): line.split()[-2] for line in needed.splitlines()}
-    environment = {
-        "LD_PRELOAD": f"{paths['libasan']} {paths['libstdc++']}",
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
-        "NORMOPS_CUDA_LIBRARY": str(EMULATED),
-        "PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT / 'tests/cuda'}",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    }
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
-    )
-    return done.returncode, done.stdout + done.stderr
-
-
 @pytest.mark.parametrize(
     "part", ["test_normalization", "test_distance", "not test_normalization and not test_distance"]
 )
 def test_suite_on_the_emulator(part):
-    suite = str(ROOT / "tests/cuda/suite.py")
-    flags = ["-q", "--noconftest", "--capture=no", "-p", "no:cacheprovider"]
-    status, output = sanitized("-m", "pytest", *flags, "-k", part, suite)
-    assert status == 0, output
+    pass_sanitized(EMULATED, ROOT / "tests/cuda/suite.py", "-k", part)
 
 
 MIRROR = """
@@ -50,7 +28,7 @@ import ctypes, os, sys
 import numpy as np
 from binding import Library
 
-library = Library(os.environ["NORMOPS_CUDA_LIBRARY"])
+library = Library(os.environ["NORMOPS_BACKEND_LIBRARY"])
 results = []
 for library.emulator.reversed in (0, 1):
     source, out = (library.upload_bytes(np.arange(64, dtype=np.int32)) for _ in range(2))
@@ -67,8 +45,8 @@ assert (results[0] == np.arange(64)[::-1]).all()
     ids=["missing barrier", "read past the end", "divergent barrier"],
 )
 def test_the_emulator_catches(fault, report):
-    assert sanitized("-c", MIRROR, "0")[0] == 0
-    status, output = sanitized("-c", MIRROR, str(fault))
+    assert run_sanitized(EMULATED, "-c", MIRROR, "0")[0] == 0
+    status, output = run_sanitized(EMULATED, "-c", MIRROR, str(fault))
     assert status != 0
     assert report in output.replace('"the result depends on the order"', "")
 

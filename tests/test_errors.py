@@ -15,7 +15,7 @@ from tf_normops import (
 )
 from tf_normops._library import ops
 
-X = np.ones((2, 3), np.float32)
+X = tf.ones((2, 3))
 
 
 def ones(*shape, dtype=tf.float32):
@@ -36,6 +36,8 @@ def ones(*shape, dtype=tf.float32):
         (lambda: l2_normalize(X, True), TypeError, "axis is True"),
         (lambda: l2_normalize(X, ""), TypeError, "axis is ''"),
         (lambda: l2_normalize(X, [[0]]), TypeError, r"axis is \[\[0\]\]"),
+        (lambda: l2_normalize(X, 1, -1.0), ValueError, "epsilon is -1.0"),
+        (lambda: l2_normalize(ones(2, dtype=tf.int32)), TypeError, "x has dtype int32"),
         (lambda: l2_normalize(X, 1, -1), ValueError, "epsilon is -1, but must be a finite"),
         (lambda: l2_normalize(X, 1, np.nan), ValueError, "epsilon is nan"),
         (lambda: l2_normalize(X, 1, np.inf), ValueError, "epsilon is inf"),
@@ -48,11 +50,11 @@ def ones(*shape, dtype=tf.float32):
         (lambda: cross_channel_norm(X, 1.0, [1]), TypeError, r"cross_channel_norm: axis is \[1\]"),
         (lambda: cross_channel_norm(X, 1.0, None), TypeError, "axis is None"),
         (lambda: cross_channel_norm(X, 1.0, 5), ValueError, "axis is 5"),
-        (lambda: l2_distance(X, X.T), ValueError, r"l2_distance: x has shape \(2, 3\)"),
+        (lambda: l2_distance(X, ones(3, 2)), ValueError, r"l2_distance: x has shape \(2, 3\)"),
         (lambda: cosine_similarity(X, X[:, :1]), ValueError, "must be equal along axis -1"),
         (lambda: cosine_similarity(X, ones(3, 3)), ValueError, "broadcast along the others"),
         (lambda: cosine_similarity(X, X, 2), ValueError, "cosine_similarity: axis is 2"),
-        (lambda: pairwise_distance(X, X.T), ValueError, r"\(2, 3\) .*\(3, 2\).* last axes"),
+        (lambda: pairwise_distance(X, ones(3, 2)), ValueError, r"\(2, 3\) .*\(3, 2\).* last axes"),
         (lambda: pairwise_distance(X[0]), ValueError, "rank 2 or more"),
         (lambda: pairwise_distance(ones(2, 1, 1), ones(3, 1, 1)), ValueError, "batch axes"),
         (lambda: pairwise_distance(X, metric="l1"), ValueError, "metric is 'l1', but .*'cosine'"),
@@ -86,7 +88,11 @@ def test_known_at_trace_time(call, error, message, traced):
         (lambda x: l2_normalize(x, [0, -3]), [X], "must name distinct axes"),
         (cross_channel_norm, [X, X[:, 0]], r"cross_channel_norm: scale has shape \[2\].* or \[3\]"),
         (cross_channel_norm, [X[0, 0], X[0, 0]], "axis is -1"),
-        (squared_l2_distance, [X, X.T], r"squared_l2_distance: x has shape \[2,3\].*\[3,2\]"),
+        (
+            squared_l2_distance,
+            [X, ones(3, 2)],
+            r"squared_l2_distance: x has shape \[2,3\].*\[3,2\]",
+        ),
         (cosine_similarity, [X, X[:, :1]], r"y has shape \[2,1\]"),
         (pairwise_distance, [X, X[:, :1]], "last axes must be equal"),
         (lambda x: nearest_neighbors(x, k=2), [X], "k is 2, but .* candidates, 1"),
@@ -129,12 +135,12 @@ INVALID = [
     ("Tnorm", [tf.float32] * 2, "Tnorm has 2 types"),
     ("Tout", tf.float16, "Tout differs from T"),
     ("x", X[0, 0], r"x has shape \[\]"),
-    ("y", X.T, r"y has shape \[3,2\]"),
+    ("y", ones(3, 2), r"y has shape \[3,2\]"),
     ("y", np.ones((3, 3), np.float32), "first axes"),
     ("scale", X, r"scale has shape \[2,3\]"),
     ("scale", X[0, :0], r"scale has shape \[0\]"),
     ("scale", np.ones(3), "scale has type double"),
-    ("dy", X.T, r"dy has shape \[3,2\], but must have shape \[2,3\]"),
+    ("dy", ones(3, 2), r"dy has shape \[3,2\], but must have shape \[2,3\]"),
     ("dnorm", [X], r"dnorm has shape \[2,3\]"),
     ("dnorm", [np.ones((2, 1))], "the norm has type double"),
     ("dout", X[:1, :1], r"dout has shape \[1,1\]"),
@@ -181,7 +187,7 @@ VALID |= {
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
-        ("l2_distance", {"y": X.T}, "equally many"),
+        ("l2_distance", {"y": ones(3, 2)}, "equally many"),
         ("l2_distance", {"Tout": tf.float64}, "Tout differs"),
         ("cosine_similarity", {"y": X[:1]}, r"y has shape \[1,3\]"),
         ("cosine_similarity", {"axis": 2**32}, "axis is 4294967296"),

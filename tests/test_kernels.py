@@ -15,8 +15,10 @@ from harness import (
     run_cross_channel,
     run_distance,
     run_python,
+    tensor,
+    with_gradients,
 )
-from reference import DTYPES, with_outliers
+from reference import DTYPES, compute_dtype, with_outliers
 from simd_targets import target as target
 
 import tf_normops
@@ -27,7 +29,7 @@ REGIMES = {
     "long rows": [(1, 100_003, 1), (3, 40_001, 1), (9, 16_401, 1)],
     "short rows": [(count, n, 1) for n in (*range(1, 18), 24, 31) for count in (1, 1100 // n + 5)],
     "many short rows": [(40_001, 3, 1)],
-    "columns": [(2, 5, 32), (70, 3, 49), (2, 67, 361), (1, 9, 1601), (1, 1, 40)],
+    "columns": [(2, 5, 32), (70, 3, 49), (2, 67, 361), (1, 9, 1601), (4, 5, 2063), (1, 1, 40)],
     "tall columns": [(1, 3001, 45), (1, 600, 530)],
     "narrow": [(1, 2, 2), (301, 3, 2), (40, 7, 3), (9, 30, 5), (5, 17, 8), (7, 6, 17), (3, 33, 31)],
     "tall narrow": [(1, 50_001, 2), (3, 700, 3), (2, 1500, 25)],
@@ -59,6 +61,30 @@ def test_distance(target, regime, dtype):
         check_distance(x, y[:1], dtype, difference=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(8, 264, 1), (8, 3, 1), (1, 9, 1448), (8, 33, 1), (4, 7, 2)])
+def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
+    """They begin at 8 MiB. Each copy of a small input must give the bits that it gives alone."""
+
+    def results(x, dy):
+        y, dx, _ = with_gradients(
+            lambda x, scale: tf_normops.cross_channel_norm(x, scale, 1, 0.0), [x, scale], [dy]
+        )
+        _, *sides = with_gradients(tf_normops.squared_l2_distance, [x, dy], [dy[:, :1, 0]])
+        return y, dx, *sides
+
+    scale = tensor(normal(shape[1], "float32"), compute_dtype(dtype))
+    x, dy = (
+        tensor(with_outliers(normal(shape, dtype), dtype), dtype),
+        tensor(normal(shape, dtype, 1), dtype),
+    )
+    copies = [2**23 // x.numpy().nbytes + 1, 1, 1]
+    for large, small in zip(
+        results(tf.tile(x, copies), tf.tile(dy, copies)), results(x, dy), strict=True
+    ):
+        assert large.tobytes() == small.tobytes() * copies[0]
+
+
 @pytest.mark.parametrize("regime", REGIMES)
 def test_outputs_may_take_over_input_buffers(regime):
     def on_temporaries(step):
@@ -77,7 +103,14 @@ def test_outputs_may_take_over_input_buffers(regime):
 
 def digest():
     bits = hashlib.sha256()
-    for shape in [(1, 300_001, 1), (3, 70_001, 1), (900, 257, 1), (90_001, 3, 1), (2, 600, 530)]:
+    for shape in [
+        (1, 300_001, 1),
+        (3, 70_001, 1),
+        (900, 257, 1),
+        (90_001, 3, 1),
+        (2, 600, 530),
+        (1, 512, 1444),
+    ]:
         x, dy = normal(shape, "float32"), normal(shape, "float32", 1)
         points = x.ravel()[: 20 * 9000].reshape(-1, 20).astype(np.float32)
         for results in (
@@ -88,6 +121,11 @@ def digest():
                 "nearest": tf_normops.nearest_neighbors(points[:2].round(), points.round(), 3)[
                     1
                 ].numpy()
+            },
+            {
+                "cosine": tf_normops.cosine_similarity(
+                    tensor(x, "float32"), tensor(dy, "float32"), 1
+                ).numpy()
             },
             run_distance(x, dy[:1], dy[:, :1, 0], "float32"),
         ):

@@ -1,7 +1,5 @@
 """Pairwise distances, nearest neighbours, and the row-wise root and cosine, where others fail."""
 
-import os
-
 import numpy as np
 import pytest
 import reference
@@ -206,12 +204,3 @@ def test_neighbors_never_store_the_matrix():
         """
     )
     assert int(grown) < 50 * 1024
-
-
-@pytest.mark.skipif(
-    not os.environ.get("NORMOPS_LARGE_TESTS"), reason="set NORMOPS_LARGE_TESTS=1 (9 GB)"
-)
-def test_more_than_two_to_the_31_entries():
-    x = normal((46_342, 2), "float32")
-    last = pairwise_distance(tensor(x, "float32"))[-1:]
-    reference.pairwise(x[-1:], x, "euclidean").check(last, "float32")

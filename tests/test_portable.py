@@ -14,6 +14,7 @@ from reference import DTYPES, MODES, normal, with_outliers
 
 import tf_normops
 from tf_normops import _portable
+from tf_normops._library import ops
 
 
 @every_op
@@ -40,6 +41,14 @@ def test_stock_forms_keep_range_and_the_zero_vector(dtype, mode, epsilon):
     with tf_normops.portable():
         check_l2(x, dtype, 1, epsilon, mode)
         check_cross_channel(x, dtype, 1, epsilon, mode)
+
+
+@every_op
+def test_eager_calls_use_stock_ops_too(op, monkeypatch):
+    for name in [name for name in vars(ops) if name.startswith("normops_")]:
+        monkeypatch.delattr(ops, name)
+    with tf_normops.portable():
+        assert np.isfinite(op.function(*op.inputs())).all()
 
 
 def test_portable_holds_for_its_own_thread_only():

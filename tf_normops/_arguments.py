@@ -146,6 +146,12 @@ def axis(function: str, given: Any, shape: tf.TensorShape) -> int:
     return value
 
 
+def axis_or_tensor(function: str, value: Any, shape: tf.TensorShape) -> int | tf.Tensor:
+    if type(value) is int or isinstance(value, list | tuple) or not is_variable(value):
+        return axis(function, value, shape)
+    return tf.ensure_shape(axis_tensor(function, value), [])
+
+
 def axes(function: str, value: Any, shape: tf.TensorShape) -> list[int] | None:
     """Distinct axes of x in ascending order, not negative if the rank is known; None for all."""
     value = _plain(value)

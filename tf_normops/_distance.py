@@ -9,9 +9,10 @@ import tensorflow as tf
 from tf_normops import _arguments, _stock
 from tf_normops._library import ops
 from tf_normops._portable import use_stock_ops
+from tf_normops._private_api import eager_floats, unconverted
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def squared_l2_distance(
     x: Any, y: Any, *, return_difference: bool = False, name: str | None = None
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
@@ -27,6 +28,10 @@ def squared_l2_distance(
     Returns:
         The distances, of shape `(N, 1)`; or those and the difference, of shape `(N, D)`.
     """
+    eager = eager_floats(x)
+    if eager and not return_difference and len(eager[1]) > 1 and eager_floats(y) == eager:
+        return ops.normops_squared_l2_distance(x, y, 0, eager[0], name)[0]  # nothing to check
+
     x, y = _arguments.float_pair("squared_l2_distance", x, y)
     out, *differences = squared_distance_as(x.dtype, x, y, return_difference, name)
     return (out, differences[0]) if return_difference else out
@@ -46,7 +51,7 @@ def squared_distance_as(
     return [out, *differences]
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def l2_distance(x: Any, y: Any, *, name: str | None = None) -> tf.Tensor:
     """The root of `squared_l2_distance`, on the same shapes. Its gradient at distance 0 is 0."""
     x, y = _arguments.float_pair("l2_distance", x, y)

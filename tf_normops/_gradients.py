@@ -4,33 +4,24 @@ import tensorflow as tf
 
 from tf_normops._definitions import GRADIENT_OPS, definition, pull_back
 from tf_normops._library import ops
+from tf_normops._private_api import attrs_of, wanted
 
 Gradients = list[tf.Tensor | None]
-
-
-def wanted(op: tf.Operation) -> list[int]:
-    """For each of two inputs, 1 unless a gradient tape has said that it needs no gradient."""
-    skipped = getattr(op, "skip_input_indices", None) or ()
-    return [int(index not in skipped) for index in (0, 1)]
 
 
 def _unpacked(optional_outputs: list[list[tf.Tensor]]) -> Gradients:
     return [found[0] if found else None for found in optional_outputs]
 
 
-def _attrs(op: tf.Operation, *names: str) -> list[object]:
-    return [op.get_attr(name) for name in names]
-
-
 @tf.RegisterGradient("Normops>L2Normalize")
 def _l2_normalize(op: tf.Operation, dy: tf.Tensor, *dnorm: tf.Tensor) -> tf.Tensor:
-    attrs = _attrs(op, "axis", "num_axes", "epsilon", "epsilon_mode")
+    attrs = attrs_of(op, "axis", "num_axes", "epsilon", "epsilon_mode")
     return ops.normops_l2_normalize_grad(op.inputs[0], dy, dnorm, *attrs)
 
 
 @tf.RegisterGradient("Normops>CrossChannelNorm")
 def _cross_channel_norm(op: tf.Operation, dy: tf.Tensor) -> Gradients:
-    attrs = _attrs(op, "axis", "epsilon", "epsilon_mode")
+    attrs = attrs_of(op, "axis", "epsilon", "epsilon_mode")
     gradients = ops.normops_cross_channel_norm_grad(*op.inputs, dy, *attrs, *wanted(op))
     return _unpacked(gradients)
 
@@ -49,7 +40,7 @@ def _l2_distance(op: tf.Operation, dout: tf.Tensor) -> Gradients:
 
 @tf.RegisterGradient("Normops>CosineSimilarity")
 def _cosine_similarity(op: tf.Operation, dout: tf.Tensor) -> Gradients:
-    attrs = _attrs(op, "axis", "epsilon")
+    attrs = attrs_of(op, "axis", "epsilon")
     return _unpacked(ops.normops_cosine_similarity_grad(*op.inputs, dout, *attrs, *wanted(op)))
 
 

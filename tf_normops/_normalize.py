@@ -1,19 +1,27 @@
 """l2_normalize and cross_channel_norm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_normops import _arguments, _stock
-from tf_normops._arguments import COMPUTE_DTYPES
+from tf_normops._arguments import COMPUTE_DTYPES, EPSILON_MODES
 from tf_normops._library import ops
 from tf_normops._portable import in_portable_scope, use_stock_ops
+from tf_normops._private_api import eager_floats, unconverted
 
 Axes: TypeAlias = list[int] | tf.Tensor | None
 
 
-@tf.autograph.experimental.do_not_convert
+def _is_routine(rank: int, axis: Any, epsilon: Any, mode: Any) -> bool:
+    """Whether these would pass every check as they are, so that an eager call can skip those."""
+    plain = type(axis) is int and type(epsilon) is float and type(mode) is str
+    return plain and -rank <= axis < rank and 0 <= epsilon < math.inf and mode in EPSILON_MODES
+
+
+@unconverted
 def l2_normalize(
     x: Any,
     axis: int | Sequence[int] | tf.Tensor | None = -1,
@@ -38,6 +46,10 @@ def l2_normalize(
     Returns:
         `y`, or `(y, d)`. `d` keeps the reduced axes as 1, is real, and is float32 for 16-bit `x`.
     """
+    eager = eager_floats(x)
+    if eager and not return_norm and _is_routine(len(eager[1]), axis, epsilon, epsilon_mode):
+        return ops.normops_l2_normalize(x, axis, 1, repr(epsilon), epsilon_mode, [], name)[0]
+
     function = "l2_normalize"
     x = _arguments.tensor(function, x)
     mode = _arguments.epsilon_mode(function, epsilon_mode)
@@ -131,7 +143,7 @@ def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
         return tf.concat([first, last], 0)
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def cross_channel_norm(
     x: Any,
     scale: Any,
@@ -155,17 +167,18 @@ def cross_channel_norm(
     Returns:
         A tensor with the shape and dtype of `x`.
     """
+    eager = eager_floats(x)
+    if (
+        eager
+        and _is_routine(len(eager[1]), axis, epsilon, epsilon_mode)
+        and eager_floats(scale) == (COMPUTE_DTYPES[eager[0]], (eager[1][axis],))
+    ):
+        return ops.normops_cross_channel_norm(x, scale, axis, repr(epsilon), epsilon_mode, name)
+
     function = "cross_channel_norm"
     x = _arguments.float_tensor(function, "x", x)
     shape = x.shape
-    if (
-        type(axis) is not int
-        and not isinstance(axis, list | tuple)
-        and _arguments.is_variable(axis)
-    ):
-        axis = tf.ensure_shape(_arguments.axis_tensor(function, axis), [])
-    else:
-        axis = _arguments.axis(function, axis, shape)
+    axis = _arguments.axis_or_tensor(function, axis, shape)
     epsilon = _arguments.epsilon_or_tensor(function, epsilon)
     mode = _arguments.epsilon_mode(function, epsilon_mode)
 
@@ -180,9 +193,10 @@ def cross_channel_norm(
             )
         scale = tf.cast(scale, compute_dtype)
     channels = shape[axis] if shape.rank is not None and isinstance(axis, int) else None
-    if scale.shape.rank != 0 and not scale.shape.is_compatible_with([channels]):
+    given = scale.shape
+    if given.rank and (given.rank > 1 or len({given[0], channels} - {None}) > 1):
         raise ValueError(
-            f"{function}: scale has shape {scale.shape}, but must have shape () or ({channels},), "
+            f"{function}: scale has shape {given}, but must have shape () or ({channels},), "
             f"to match axis {axis} of x with shape {shape}"
         )
     if not isinstance(epsilon, float) or not isinstance(axis, int) or use_stock_ops():

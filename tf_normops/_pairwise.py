@@ -1,5 +1,6 @@
 """Distances between every pair of two sets of points, and the nearest of them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -9,8 +10,18 @@ from tf_normops._arguments import COMPUTE_DTYPES
 from tf_normops._broadcast import broadcast_except
 from tf_normops._library import ops
 from tf_normops._portable import use_stock_ops
+from tf_normops._private_api import unconverted
 
 METRICS = ("euclidean", "sqeuclidean", "cosine")
+
+
+def _broken_rule(x: Iterable[int | None], y: Iterable[int | None]) -> str | None:
+    lengths, _, *batches = zip(list(x)[::-1], list(y)[::-1], strict=False)
+    if len(set(lengths) - {None}) > 1:
+        return "their last axes must be equal"
+    if any(len(set(sizes) - {None, 1}) > 1 for sizes in batches):
+        return "their batch axes must broadcast"
+    return None
 
 
 def _point_sets(
@@ -28,17 +39,16 @@ def _point_sets(
                 f"{function}: {name} has shape {points.shape}, but must have rank 2 or more"
             )
     if x.shape.rank is not None and y.shape.rank is not None:
-        shapes = f"{function}: {names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}"
-        if not x.shape[-1:].is_compatible_with(y.shape[-1:]):
-            raise ValueError(f"{shapes}, but their last axes must be equal")
-        try:
-            tf.broadcast_static_shape(x.shape[:-2], y.shape[:-2])
-        except ValueError:
-            raise ValueError(f"{shapes}, but their batch axes must broadcast") from None
+        rule = _broken_rule(x.shape, y.shape)
+        if rule is not None:
+            raise ValueError(
+                f"{function}: {names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}, "
+                f"but {rule}"
+            )
     return x, y
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def pairwise_distance(
     x: Any, y: Any = None, metric: str = "euclidean", *, name: str | None = None
 ) -> tf.Tensor:
@@ -67,7 +77,7 @@ def wide_pairwise(x: tf.Tensor, y: tf.Tensor, metric: str, name: str | None = No
     return ops.normops_pairwise_distance(x, y, metric, COMPUTE_DTYPES[x.dtype], name=name)
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def nearest_neighbors(
     queries: Any,
     keys: Any = None,

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_normops._arguments import COMPUTE_DTYPES
-from tf_normops._gradients import Gradients, wanted
+from tf_normops._gradients import Gradients
 from tf_normops._library import ops
+from tf_normops._private_api import wanted
 
 # From the points of both sides and the weights, to those sums for side 0 or 1.
 Pull = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, int], tf.Tensor]

@@ -9,11 +9,12 @@ from tf_normops._arguments import COMPUTE_DTYPES
 from tf_normops._broadcast import broadcast_except
 from tf_normops._library import ops
 from tf_normops._portable import use_stock_ops
+from tf_normops._private_api import unconverted
 
 _FUNCTION = "cosine_similarity"
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def cosine_similarity(
     x: Any,
     y: Any,
@@ -42,12 +43,9 @@ def wide_cosine(
 ) -> tf.Tensor:
     """The cosines in the compute type."""
     epsilon = _arguments.epsilon_or_tensor(_FUNCTION, epsilon)
-    if type(axis) is not int and _arguments.is_variable(axis):
-        axis = tf.ensure_shape(_arguments.axis_tensor(_FUNCTION, axis), [])
-    else:
-        axis = _arguments.axis(_FUNCTION, axis, tf.TensorShape(None))
-        if x.shape.rank is not None and y.shape.rank is not None:
-            cosines_shape(_FUNCTION, x.shape, y.shape, axis)
+    axis = _arguments.axis_or_tensor(_FUNCTION, axis, tf.TensorShape(None))
+    if isinstance(axis, int) and x.shape.rank is not None and y.shape.rank is not None:
+        cosines_shape(_FUNCTION, x.shape, y.shape, axis)
     if not (x.shape.is_fully_defined() and x.shape == y.shape):
         x, y = broadcast_except(x, y, [axis])
     if not isinstance(axis, int) or not isinstance(epsilon, float) or use_stock_ops():
@@ -62,16 +60,19 @@ def cosines_shape(
     function: str, x: tf.TensorShape, y: tf.TensorShape, axis: int
 ) -> tuple[Any, ...]:
     """The result's shape, for inputs of known rank."""
-    error = ValueError(
-        f"{function}: x has shape {x} and y has shape {y}, but they must be equal along axis "
-        f"{axis} and broadcast along the others"
-    )
+
+    def mismatch() -> ValueError:
+        return ValueError(
+            f"{function}: x has shape {x} and y has shape {y}, but they must be equal along axis "
+            f"{axis} and broadcast along the others"
+        )
+
     try:
         both = tf.broadcast_static_shape(x, y)
     except ValueError:
-        raise error from None
+        raise mismatch() from None
     position = _arguments.axis(function, axis, both) % both.rank
     from_end = position - both.rank
     if len({shape[from_end] if shape.rank >= -from_end else 1 for shape in (x, y)} - {None}) > 1:
-        raise error
+        raise mismatch()
     return (*both[:position], *both[position + 1 :])

@@ -115,9 +115,9 @@ def cosine_similarity(
 def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Takes the differences in blocks of coordinates, where their number is known."""
     length = x.shape[-1] if x.shape.rank else None
-    size = max(_BLOCK, -(-length // _MAX_BLOCKS)) if length and length > _BLOCK else None
     sides = [[x], [y]]
-    if size is not None:
+    if length and length > _BLOCK:
+        size = max(_BLOCK, -(-length // _MAX_BLOCKS))
         sides = [_equal_blocks(side, length, size) for side in (x, y)]
     total = None
     for x_block, y_block in zip(*sides, strict=True):

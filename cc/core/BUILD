@@ -2,7 +2,7 @@ load("//bazel:rules.bzl", "normops_library")
 
 package(default_visibility = [
     "//cc:__subpackages__",
-    "//tests/cuda:__pkg__",
+    "//tests:__subpackages__",
 ])
 
 normops_library(

@@ -1,4 +1,4 @@
-load("//bazel:rules.bzl", "normops_library")
+load("//bazel:rules.bzl", "SIMD_COPTS", "normops_library")
 
 normops_library(
     name = "cpu",
@@ -18,24 +18,25 @@ normops_library(
         "pages.h",
         "thread_pool.h",
     ],
-    copts = [
-        # Let the scalar formulas of //cc/core vectorise. Neither flag changes a result.
-        "-fopenmp-simd",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-    ],
+    copts = SIMD_COPTS,
     # Leaves SSE2, SSE4, AVX2 and AVX-512. The others would add build time and no speed.
     local_defines = [
         "HWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)'",
     ],
     # Highway compiles a source once for each target, by having it include itself.
     textual_hdrs = glob(["*.cc"]),
-    visibility = [
-        "//cc/kernels:__pkg__",
-        "//cc/xla:__pkg__",
-    ],
+    visibility = ["//cc/kernels:__pkg__"],
     deps = [
         "//cc/core",
         "@tensorflow//:highway",
     ],
+)
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tests/stress:__pkg__"],
 )

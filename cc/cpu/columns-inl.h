@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "cc/cpu/planes.h"
-#include "cc/cpu/simd-inl.h"
+#include "cc/cpu/tensors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -19,39 +19,38 @@ namespace {
 template <class Op>
 class Columns {
   using F = typename Op::F;
+  using Sums = Vecs<F, Op::kSums>;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
-  // Channels summed in registers at a time, and how far the prefetches run ahead.
-  static constexpr int64_t kDepth = 8;
+  // Channels summed in registers. At a stride that is a power of two their cache lines, of two
+  // inputs, all fall into one set, which has eight ways.
+  static constexpr int64_t kDepth = 4;
+  // Channels summed in F.
+  static constexpr int64_t kBlock = Op::kChainLength * kDepth;
 
  public:
-  explicit Columns(const Plan& plan) : stride_(plan.extents.inner), slab_(plan.extents.slab()) {}
+  Columns(const Op& op, const Plan& plan)
+      : tensors_(op, plan, plan.extents.inner),
+        stride_(plan.extents.inner),
+        slab_(plan.extents.slab()) {}
 
   HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
-    const auto* operand = op.ChannelOperand(tile);
-    const int64_t stride = stride_, vecs = CeilDiv(tile.columns, L), last = tile.columns - L;
-
+    const int64_t vecs = CeilDiv(tile.columns, L), last = tile.columns - L;
     for (int64_t slab = 0; slab < tile.slabs; ++slab) {
       for (int64_t v = 0; v < vecs; ++v) {
+        recent_[v] = Sums::Zero();
         for (auto& total : totals_[v]) total.Clear();
       }
-      const auto add_channels = [&](int64_t first, const int64_t depth) HWY_ATTR {
-        const int64_t offset = tile.offset + slab * slab_ + first * stride;
+      for (int64_t c = 0; c < tile.channels;) {
+        const int64_t end = std::min(c + kBlock, tile.channels);
+        for (; c + kDepth <= end; c += kDepth) AddChannels<kDepth>(op, tile, slab, c);
+        for (; c < end; ++c) AddChannels<1>(op, tile, slab, c);
         for (int64_t v = 0; v < vecs; ++v) {
-          auto partial = Vecs<F, Op::kSums>::Zero();
-          int64_t at = offset + std::min(v * L, last);
           HWY_UNROLL(4)
-          for (int64_t c = 0; c < depth; ++c, at += stride) {
-            op.Prefetch(at + kDepth * stride);
-            partial = op.Accumulate(Whole{at}, Operand(operand, first + c), partial);
-          }
-          HWY_UNROLL(4)
-          for (int k = 0; k < Op::kSums; ++k) totals_[v][k].Add(partial[k]);
+          for (int k = 0; k < Op::kSums; ++k) totals_[v][k].Add(recent_[v][k]);
+          recent_[v] = Sums::Zero();
         }
-      };
-      for (int64_t c = 0; c < tile.channels; c += kDepth)
-        add_channels(c, std::min(kDepth, tile.channels - c));
-
+      }
       for (int64_t v = 0; v < vecs; ++v) {
         const int64_t vector = slab * tile.columns + std::min(v * L, last);
         HWY_UNROLL(4)
@@ -61,43 +60,66 @@ class Columns {
   }
 
   HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) const {
+    const Tensors<Op> tensors = tensors_;
     const auto* operand = op.ChannelOperand(tile);
-    const int64_t stride = stride_, last = tile.columns - L;
-    const auto fresh = hn::Not(hn::FirstN(d, RoundUp(tile.columns, L) - tile.columns));
-    const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
+    const int64_t stride = stride_;
+    const auto fresh = hn::Not(hn::FirstN(d, L - tile.columns % L));
 
     for (int64_t slab = 0; slab < tile.slabs; ++slab) {
+      const Planes<F> own{factors.data + slab * tile.columns, factors.stride};
       for (int64_t c = 0; c < tile.channels; ++c) {
         const int64_t offset = tile.offset + slab * slab_ + c * stride;
         const Vec<F> channel = Operand(operand, c);
-        const auto evaluate = [&](int64_t column) HWY_ATTR {
-          const auto factor = LoadPlanes<Op::kFactors>(factors, slab * tile.columns + column);
-          return op.Evaluate(Whole{offset + column}, channel, factor);
-        };
-        // Evaluated first, because the output may be the input.
-        const auto last_result = evaluate(last);
-        Vec<F> terms = hn::IfThenElseZero(fresh, op.ChannelTerm(last_result));
-        for (int64_t column = 0; column < last; column += L) {
-          op.PrefetchOutput(offset + column + 2 * stride);
-          const auto result = evaluate(column);
-          op.Store(Whole{offset + column}, result);
-          if (sums_channels) terms = hn::Add(terms, op.ChannelTerm(result));
+        // Four chains, taken in turn, keep the rounding error of a wide tile within the contract.
+        auto terms = Vecs<F, 4>::Zero();
+        const Vec<F> last_terms = tensors.WriteRun(
+            offset, tile.columns, 2 * stride,
+            [&](int64_t i) HWY_ATTR {
+              return op.Evaluate(Whole{offset + i}, channel, LoadPlanes<Op::kFactors>(own, i));
+            },
+            [&](int64_t, Vec<F> term)
+                HWY_ATTR { terms = {terms[1], terms[2], terms[3], hn::Add(terms[0], term)}; });
+        if (Op::kSumsChannels && channel_sums != nullptr) {
+          const Vec<F> sum = hn::Add(hn::Add(terms[0], terms[1]), hn::Add(terms[2], terms[3]));
+          channel_sums[c] += hn::ReduceSum(d, hn::Add(sum, hn::IfThenElseZero(fresh, last_terms)));
         }
-        op.Store(Whole{offset + last}, last_result);
-        if (sums_channels) channel_sums[c] += hn::ReduceSum(d, terms);
       }
     }
     return tile.slabs;
   }
 
  private:
+  template <int64_t kChannels>
+  HWY_INLINE void AddChannels(const Op& op, const Tile& tile, int64_t slab, int64_t first) {
+    const int64_t stride = stride_, offset = tile.offset + slab * slab_ + first * stride;
+    Vecs<F, kChannels> operands;
+    HWY_UNROLL(4)
+    for (int c = 0; c < kChannels; ++c) operands[c] = Operand(op.ChannelOperand(tile), first + c);
+    const auto add = [&](int64_t column, Sums& recent) HWY_ATTR {
+      Sums partial = Sums::Zero();
+      HWY_UNROLL(4)
+      for (int c = 0; c < kChannels; ++c) {
+        partial = op.Accumulate(Whole{offset + c * stride + column}, operands[c], partial);
+      }
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kSums; ++k) recent[k] = hn::Add(recent[k], partial[k]);
+    };
+    Sums* recent = recent_;
+    int64_t column = 0;
+    HWY_UNROLL(2)
+    for (; column + L <= tile.columns; column += L) add(column, *recent++);
+    if (column < tile.columns) add(tile.columns - L, *recent);
+  }
+
   template <class T>
   HWY_INLINE static Vec<F> Operand(const T* operand, int64_t channel) {
     return Op::kReadsChannels ? Broadcast(operand + channel) : hn::Zero(d);
   }
 
+  Tensors<Op> tensors_;
   int64_t stride_, slab_;
-  WideSum<F> totals_[CeilDiv(kMaxTileColumns, L)][Op::kSums > 0 ? Op::kSums : 1];
+  Sums recent_[CeilDiv(kMaxTileColumns, L)];
+  WideSum<F> totals_[CeilDiv(kMaxTileColumns, L)][Sums::kSize];
 };
 
 }  // namespace

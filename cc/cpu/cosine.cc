@@ -14,13 +14,15 @@ namespace {
 
 // Serves both passes, since they take the same sums: it has either `out`, or `dout` and gradients.
 template <class T>
-class CosineOp : public OpDefaults<T> {
+class CosineOp : public OpDefaults<T, 2> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
   enum Plane { kUnit, kInverse, kProjection, kLimit, kPerSide, kDout = 2 * kPerSide };
   static constexpr int kSums = 3;
   static constexpr int kFactors = kDout + 1;
+  static constexpr int64_t kChainLength = 4;  // the errors of all three sums add up
+  static constexpr bool kOptionalOutputs = true;
 
   CosineOp(const CosineRule<F>& rule, const CosineGradArgs& args, void* out)
       : rule_(rule),
@@ -31,6 +33,8 @@ class CosineOp : public OpDefaults<T> {
         dx_(static_cast<T*>(args.dx)),
         dy_(static_cast<T*>(args.dy)) {}
 
+  std::array<const T*, 2> inputs() const { return {x_, y_}; }
+  std::array<T*, 2> outputs() const { return {dx_, dy_}; }
   bool writes() const { return out_ == nullptr; }
 
   template <class At>
@@ -63,21 +67,6 @@ class CosineOp : public OpDefaults<T> {
     const V u = hn::Mul(hn::Mul(at.Load(x_), f[kUnit]), f[kInverse]);
     const V v = hn::Mul(hn::Mul(at.Load(y_), f[kPerSide + kUnit]), f[kPerSide + kInverse]);
     return {Gradient<0>(u, v, f), Gradient<kPerSide>(v, u, f)};
-  }
-
-  template <class At>
-  HWY_INLINE void Store(At at, Vecs<F, 2> gradients) const {
-    if (dx_ != nullptr) at.Store(gradients[0], dx_);
-    if (dy_ != nullptr) at.Store(gradients[1], dy_);
-  }
-
-  HWY_INLINE void Prefetch(int64_t offset) const {
-    HWY_NAMESPACE::Prefetch(x_, offset);
-    HWY_NAMESPACE::Prefetch(y_, offset);
-  }
-  HWY_INLINE void PrefetchOutput(int64_t offset) const {
-    if (dx_ != nullptr) HWY_NAMESPACE::Prefetch(dx_, offset);
-    if (dy_ != nullptr) HWY_NAMESPACE::Prefetch(dy_, offset);
   }
 
  private:

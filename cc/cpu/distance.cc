@@ -15,8 +15,8 @@ namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 // A broadcast row is the channel operand.
-template <class T, bool kBroadcast>
-class RowDistanceOp : public OpDefaults<T> {
+template <class T, bool kBroadcast, int kOutputs, bool kHasChannelTerm>
+class RowDistanceOp : public OpDefaults<T, kOutputs, kHasChannelTerm> {
  public:
   using V = Vec<Compute<T>>;
   static constexpr bool kStrided = false;
@@ -24,9 +24,12 @@ class RowDistanceOp : public OpDefaults<T> {
 
   const T* ChannelOperand(const Tile& tile) const { return rows_.other + tile.first_channel; }
 
-  HWY_INLINE void Prefetch(int64_t offset) const {
-    HWY_NAMESPACE::Prefetch(rows_.full, offset);
-    if (!kBroadcast) HWY_NAMESPACE::Prefetch(rows_.other, offset);
+  auto inputs() const {
+    if constexpr (kBroadcast) {
+      return std::array{rows_.full};
+    } else {
+      return std::array{rows_.full, rows_.other};
+    }
   }
 
  protected:
@@ -48,7 +51,7 @@ class RowDistanceOp : public OpDefaults<T> {
 };
 
 template <class T, bool kBroadcast>
-class DistanceOp : public RowDistanceOp<T, kBroadcast> {
+class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
@@ -56,12 +59,13 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
   static constexpr int kFactors = 0;
 
   explicit DistanceOp(const DistanceArgs& args)
-      : RowDistanceOp<T, kBroadcast>(args),
+      : DistanceOp::RowDistanceOp(args),
         length_(args.length),
         root_(args.root),
         out_(args.out),
         difference_(static_cast<T*>(args.difference)) {}
 
+  std::array<T*, 1> outputs() const { return {difference_}; }
   bool writes() const { return difference_ != nullptr; }
 
   template <class At>
@@ -81,17 +85,8 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
   }
 
   template <class At>
-  HWY_INLINE V Evaluate(At at, V broadcast, Vecs<F, 0>) const {
-    return this->Signed(this->Difference(at, broadcast));
-  }
-
-  HWY_INLINE void PrefetchOutput(int64_t offset) const {
-    HWY_NAMESPACE::Prefetch(difference_, offset);
-  }
-
-  template <class At>
-  HWY_INLINE void Store(At at, V difference) const {
-    at.Store(difference, difference_);
+  HWY_INLINE Vecs<F, 1> Evaluate(At at, V broadcast, Vecs<F, 0>) const {
+    return {this->Signed(this->Difference(at, broadcast))};
   }
 
  private:
@@ -115,22 +110,29 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast> {
 };
 
 template <class T, bool kBroadcast>
-class DistanceGradOp : public RowDistanceOp<T, kBroadcast> {
+class DistanceGradOp : public RowDistanceOp<T, kBroadcast, 2 - kBroadcast, kBroadcast> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
   static constexpr int kSums = 0;
   static constexpr int kFactors = 1;
-  static constexpr bool kSumsChannels = kBroadcast;
+  static constexpr bool kOptionalOutputs = true;
 
   explicit DistanceGradOp(const DistanceGradArgs& args)
-      : RowDistanceOp<T, kBroadcast>(args),
+      : DistanceGradOp::RowDistanceOp(args),
         dtype_(args.dtype),
         dout_(args.dout),
         ddifference_(static_cast<const T*>(args.ddifference)),
         dfull_(static_cast<T*>(this->rows_.swapped ? args.dy : args.dx)),
         dother_(static_cast<T*>(this->rows_.swapped ? args.dx : args.dy)) {}
 
+  auto outputs() const {
+    if constexpr (kBroadcast) {
+      return std::array{dfull_};
+    } else {
+      return std::array{dfull_, dother_};
+    }
+  }
   ChannelOutput channel_output() const { return {kBroadcast ? dother_ : nullptr, dtype_}; }
 
   OutlierWriter Prepare(const Tile& tile, Planes<F>, Planes<F> factors) const {
@@ -142,26 +144,14 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast> {
     return {};
   }
 
-  // The gradient of `full`.
+  // The gradient of `full`, and that of `other` or a term of it.
   template <class At>
-  HWY_INLINE V Evaluate(At at, V broadcast, Vecs<F, 1> dout) const {
+  HWY_INLINE Vecs<F, 2> Evaluate(At at, V broadcast, Vecs<F, 1> dout) const {
     const V half = hn::Mul(this->Difference(at, broadcast), dout[0]);
-    const V gradient = hn::Add(half, half);
-    return ddifference_ ? hn::Add(gradient, this->Signed(at.Load(ddifference_))) : gradient;
+    V gradient = hn::Add(half, half);
+    if (ddifference_) gradient = hn::Add(gradient, this->Signed(at.Load(ddifference_)));
+    return {gradient, hn::Neg(gradient)};
   }
-
-  template <class At>
-  HWY_INLINE void Store(At at, V gradient) const {
-    if (dfull_ != nullptr) at.Store(gradient, dfull_);
-    if (!kBroadcast && dother_ != nullptr) at.Store(hn::Neg(gradient), dother_);
-  }
-
-  HWY_INLINE void PrefetchOutput(int64_t offset) const {
-    if (dfull_ != nullptr) HWY_NAMESPACE::Prefetch(dfull_, offset);
-    if (!kBroadcast && dother_ != nullptr) HWY_NAMESPACE::Prefetch(dother_, offset);
-  }
-
-  HWY_INLINE V ChannelTerm(V gradient) const { return hn::Neg(gradient); }
 
  private:
   DType dtype_;

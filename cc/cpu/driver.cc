@@ -89,9 +89,8 @@ class Driver {
           // Backwards: if not all of the tile is still in cache, its end is.
           for (int64_t s = segments_ - 1; s >= 0; --s) {
             const Tile part = segment(s);
-            additions = worker->Write(part, Factors(scratch.data()),
-                                      channel_sums.recent(part.first_channel));
-            if (outliers) outliers(part, channel_sums.totals(part.first_channel));
+            additions =
+                Write(*worker, part, scratch.data(), outliers, channel_sums, part.first_channel);
           }
           channel_sums.Count(additions);
         }
@@ -124,11 +123,8 @@ class Driver {
         const int64_t task = groups_ * segments_ - 1 - queue.front();  // backwards, as above
         const int64_t group = task / segments_, s = task % segments_;
         for (int64_t t = plan_.groups.begin(group); t < plan_.groups.begin(group + 1); ++t) {
-          const Tile part = plan_.At(t, s);
-          const int64_t additions =
-              worker->Write(part, Factors(scratch(t)), channel_sums.recent(0));
-          if (outliers[t]) outliers[t](part, channel_sums.totals(0));
-          channel_sums.Count(additions);
+          channel_sums.Count(
+              Write(*worker, plan_.At(t, s), scratch(t), outliers[t], channel_sums, 0));
         }
         Keep(channel_sums, group, s, s + 1);
       }
@@ -145,13 +141,26 @@ class Driver {
     // Wider than F, so that the number of segments does not show in the error.
     using Wide = std::conditional_t<std::is_same_v<F, float>, double, long double>;
     for (int k = 0; k < job_.sums && segments_ > 1; ++k) {
-      for (int64_t v = 0; v < tile.vectors(); ++v) {
-        Wide total = 0;
-        for (int64_t s = 0; s < segments_; ++s) total += Sums(scratch, s)[k][v];
-        Sums(scratch, 0)[k][v] = total;
+      const int64_t count = tile.vectors();
+      Wide totals[kMaxTileVectors];
+      std::fill_n(totals, count, 0);
+      for (int64_t s = 0; s < segments_; ++s) {
+        const F* const sums = Sums(scratch, s)[k];
+#pragma omp simd
+        for (int64_t v = 0; v < count; ++v) totals[v] += sums[v];
       }
+      std::copy_n(totals, count, Sums(scratch, 0)[k]);
     }
     return worker.Prepare(tile, Sums(scratch, 0), Factors(scratch));
+  }
+
+  int64_t Write(TileWorker<F>& worker, const Tile& segment, F* scratch,
+                const OutlierWriter& outliers, ChannelSums<F>& sums, int64_t first_sum) const {
+    if (!outliers) return worker.Write(segment, Factors(scratch), sums.recent(first_sum));
+    const auto store_outliers = outliers(segment, sums.totals(first_sum));
+    const int64_t additions = worker.Write(segment, Factors(scratch), sums.recent(first_sum));
+    store_outliers();
+    return additions;
   }
 
   // Takes a finished group's sums for the segments in [begin, end).
@@ -191,9 +200,9 @@ class Driver {
 
   void StoreTotals(const double* totals, int64_t first, int64_t count) const {
     VisitType(output_.dtype, [&](auto stored) {
-      for (int64_t c = 0; c < count; ++c) {
-        StoreScalar<decltype(stored)>(totals[c], output_.data, first + c);
-      }
+      void* const data = output_.data;
+#pragma omp simd
+      for (int64_t c = 0; c < count; ++c) StoreScalar<decltype(stored)>(totals[c], data, first + c);
     });
   }
 

@@ -12,9 +12,10 @@
 
 namespace normops::cpu {
 
-// Writes one segment of the vectors that the SIMD loop cannot, adding to the segment's channel
-// sums unless those are null. Empty for nearly every tile.
-using OutlierWriter = std::function<void(const Tile&, double* channel_sums)>;
+// For the vectors of a tile that the SIMD loop cannot write; empty for nearly every tile. Given a
+// segment, it adds to its channel sums unless those are null, and returns a function that stores
+// the results. The SIMD loop runs in between, and may overwrite the input.
+using OutlierWriter = std::function<std::function<void()>(const Tile&, double* channel_sums)>;
 
 // One thread's instance of an op, with its scratch memory.
 template <class F>

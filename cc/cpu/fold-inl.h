@@ -110,6 +110,7 @@ class RunFiller {
   HWY_NOINLINE void operator()(const F* from, int64_t runs, F* HWY_RESTRICT to) const {
     for (int64_t i = 0; i < length_ * kLanes<F>; i += kLanes<F>) {
       const auto lanes = hn::SetTableIndices(Tag<F>(), lanes_ + i);
+      HWY_UNROLL(4)
       for (int64_t r = 0, length = length_; r < runs; r += kLanes<F>) {
         Store(hn::TableLookupLanes(Load(from + r), lanes), to + r * length + i);
       }

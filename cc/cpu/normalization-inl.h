@@ -17,8 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class T, bool kScaled>
-class NormalizationOp : public OpDefaults<T> {
+template <class T, bool kScaled, bool kHasChannelTerm>
+class NormalizationOp : public OpDefaults<T, 1, kHasChannelTerm> {
  public:
   using F = Compute<T>;
   static constexpr bool kReadsChannels = kScaled;

@@ -12,8 +12,8 @@ namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T, bool kScaled>
-class NormalizeOp : public NormalizationOp<T, kScaled> {
-  using Base = NormalizationOp<T, kScaled>;
+class NormalizeOp : public NormalizationOp<T, kScaled, false> {
+  using Base = NormalizationOp<T, kScaled, false>;
   using Base::x_;
 
  public:
@@ -22,8 +22,10 @@ class NormalizeOp : public NormalizationOp<T, kScaled> {
   static constexpr int kSums = 1;
   static constexpr int kFactors = 1;
 
-  NormalizeOp(const NormalizeArgs& args, const F* scale)
-      : Base(args, scale), args_(args), y_(static_cast<T*>(args.y)) {}
+  NormalizeOp(const NormalizeArgs& args, const F* scale) : Base(args, scale), args_(args) {}
+
+  std::array<const T*, 1> inputs() const { return {x_}; }
+  std::array<T*, 1> outputs() const { return {static_cast<T*>(args_.y)}; }
 
   template <class At>
   HWY_INLINE Vecs<F, 1> Accumulate(At at, V, Vecs<F, 1> sums) const {
@@ -50,22 +52,12 @@ class NormalizeOp : public NormalizationOp<T, kScaled> {
   }
 
   template <class At>
-  HWY_INLINE V Evaluate(At at, V scale, Vecs<F, 1> factors) const {
-    const V x = at.Load(x_), inverse = factors[0];
-    return hn::IfNegativeThenElse(inverse, x, Base::Scaled(hn::Mul(x, inverse), scale));
+  HWY_INLINE Vecs<F, 1> Evaluate(At at, V scale, Vecs<F, 1> inverse) const {
+    return {Base::Scaled(hn::Mul(at.Load(x_), inverse[0]), scale)};
   }
-
-  template <class At>
-  HWY_INLINE void Store(At at, V y) const {
-    at.Store(y, y_);
-  }
-
-  HWY_INLINE void Prefetch(int64_t offset) const { HWY_NAMESPACE::Prefetch(x_, offset); }
-  HWY_INLINE void PrefetchOutput(int64_t offset) const { HWY_NAMESPACE::Prefetch(y_, offset); }
 
  private:
   const NormalizeArgs& args_;
-  T* y_;
 };
 
 void Normalize(const NormalizeArgs& args, const ThreadPool& pool) {

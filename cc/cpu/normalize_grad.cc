@@ -13,8 +13,8 @@ namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T, bool kScaled>
-class NormalizeGradOp : public NormalizationOp<T, kScaled> {
-  using Base = NormalizationOp<T, kScaled>;
+class NormalizeGradOp : public NormalizationOp<T, kScaled, kScaled> {
+  using Base = NormalizationOp<T, kScaled, kScaled>;
   using Base::x_;
 
  public:
@@ -22,17 +22,13 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled> {
   using V = Vec<F>;
   static constexpr int kSums = 3;
   static constexpr int kFactors = 2;
-  static constexpr bool kSumsChannels = kScaled;
-  struct Result {
-    V dx, dscale;
-  };
+  static constexpr bool kOptionalOutputs = kScaled;
 
   NormalizeGradOp(const NormalizeGradArgs& args, const F* scale)
-      : Base(args, scale),
-        args_(args),
-        dy_(static_cast<const T*>(args.dy)),
-        dx_(static_cast<T*>(args.dx)) {}
+      : Base(args, scale), args_(args), dy_(static_cast<const T*>(args.dy)) {}
 
+  std::array<const T*, 2> inputs() const { return {x_, dy_}; }
+  std::array<T*, 1> outputs() const { return {static_cast<T*>(args_.dx)}; }
   ChannelOutput channel_output() const {
     return {args_.dscale, ComputeType(args_.dtype), args_.shared_scale};
   }
@@ -63,32 +59,19 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled> {
   }
 
   template <class At>
-  HWY_INLINE Result Evaluate(At at, V scale, Vecs<F, 2> factors) const {
+  HWY_INLINE typename Base::Result Evaluate(At at, V scale, const Vecs<F, 2>& factors) const {
     const V x = at.Load(x_), dy = at.Load(dy_), inverse = factors[0], projection = factors[1];
     const V dx = hn::Mul(hn::NegMulAdd(x, projection, Base::Scaled(dy, scale)), inverse);
-    return {hn::IfNegativeThenElse(inverse, dy, dx),
-            hn::IfNegativeThenZeroElse(inverse, hn::Mul(dy, hn::Mul(x, inverse)))};
-  }
-
-  template <class At>
-  HWY_INLINE void Store(At at, const Result& result) const {
-    if (!kScaled || dx_ != nullptr) at.Store(result.dx, dx_);
-  }
-
-  HWY_INLINE V ChannelTerm(const Result& result) const { return result.dscale; }
-
-  HWY_INLINE void Prefetch(int64_t offset) const {
-    HWY_NAMESPACE::Prefetch(x_, offset);
-    HWY_NAMESPACE::Prefetch(dy_, offset);
-  }
-  HWY_INLINE void PrefetchOutput(int64_t offset) const {
-    if (!kScaled || dx_ != nullptr) HWY_NAMESPACE::Prefetch(dx_, offset);
+    if constexpr (kScaled) {
+      return {dx, hn::Mul(dy, hn::Mul(x, inverse))};
+    } else {
+      return {dx};
+    }
   }
 
  private:
   const NormalizeGradArgs& args_;
   const T* dy_;
-  T* dx_;
 };
 
 void NormalizeGrad(const NormalizeGradArgs& args, const ThreadPool& pool) {

@@ -10,7 +10,7 @@
 
 #include "cc/cpu/fold-inl.h"
 #include "cc/cpu/planes.h"
-#include "cc/cpu/simd-inl.h"
+#include "cc/cpu/tensors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -23,30 +23,40 @@ template <class Op>
 class Packed {
   using F = typename Op::F;
   static constexpr Tag<F> d{};
+  static constexpr int64_t L = kLanes<F>;
   static constexpr int64_t kStride = kPackedElements + kFoldPadding;
   static constexpr int kPlanes = std::max(Op::kSums, Op::kFactors + 1);
 
  public:
-  explicit Packed(const Plan& plan)
-      : inner_(plan.extents.inner),
+  Packed(const Op& op, const Plan& plan)
+      : tensors_(op, plan, plan.grain()),
+        inner_(plan.extents.inner),
         chunk_(plan.extents.slab() <= kPackedElements
                    ? plan.extents.axis
                    : kPackedElements / inner_ / kMaxLanes * kMaxLanes),
         fill_runs_(inner_ == 1 ? plan.extents.axis : inner_) {}
 
   HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
+    const Tensors<Op> tensors = tensors_;
     const Planes<F> terms{planes_, kStride};
     double totals[Op::kSums][kMinRun];
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
       const int64_t channels = std::min(chunk_, tile.channels - first);
       const F* operand = SpreadOperand(op, tile, first, channels);
-      ForEachVec<F>(tile.offset + first * inner_, tile.slabs * channels * inner_,
-                    [&](auto at, int64_t i) HWY_ATTR {
-                      const auto term =
-                          op.Accumulate(at, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
-                      HWY_UNROLL(4)
-                      for (int k = 0; k < Op::kSums; ++k) Store(term[k], terms[k] + i);
-                    });
+      const int64_t offset = tile.offset + first * inner_, count = tile.slabs * channels * inner_;
+      const auto take_terms = [&](auto at, int64_t i) HWY_ATTR {
+        const auto term = op.Accumulate(at, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
+        HWY_UNROLL(4)
+        for (int k = 0; k < Op::kSums; ++k) Store(term[k], terms[k] + i);
+      };
+      int64_t done = 0;
+      for (; done + 4 * L <= count; done += 4 * L) {
+        tensors.PrefetchInputs(offset + done + count);
+        HWY_UNROLL(4)
+        for (int i = 0; i < 4; ++i) take_terms(Whole{offset + done + i * L}, done + i * L);
+      }
+      ForEachVec<F>(offset + done, count - done,
+                    [&](auto at, int64_t i) HWY_ATTR { take_terms(at, done + i); });
       for (int k = 0; k < Op::kSums; ++k) {
         if (inner_ == 1) {
           SumRuns(terms[k], tile.slabs, channels, sums[k]);
@@ -62,6 +72,7 @@ class Packed {
   }
 
   HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) {
+    const Tensors<Op> tensors = tensors_;
     const Planes<F> spread{planes_, kStride};
     for (int k = 0; k < Op::kFactors; ++k) {
       if (inner_ == 1) {
@@ -77,15 +88,23 @@ class Packed {
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
       const int64_t channels = std::min(chunk_, tile.channels - first);
       const F* operand = SpreadOperand(op, tile, first, channels);
-      ForEachVec<F>(tile.offset + first * inner_, tile.slabs * channels * inner_,
-                    [&](auto at, int64_t i) HWY_ATTR {
-                      op.Prefetch(at.offset + ahead);
-                      op.PrefetchOutput(at.offset + ahead);
-                      const auto result =
-                          op.Evaluate(at, Operand(operand, i), LoadPlanes<Op::kFactors>(spread, i));
-                      op.Store(at, result);
-                      if (sums_channels) Store(op.ChannelTerm(result), terms + i);
-                    });
+      const int64_t offset = tile.offset + first * inner_, count = tile.slabs * channels * inner_;
+      const auto evaluate = [&](auto at, int64_t i) HWY_ATTR {
+        return op.Evaluate(at, Operand(operand, i), LoadPlanes<Op::kFactors>(spread, i));
+      };
+      const auto keep_term = [&](int64_t i, Vec<F> term) HWY_ATTR {
+        if (Op::kSumsChannels) Store(term, terms + i);
+      };
+      const int64_t whole = count - count % L;
+      tensors.WriteRun(
+          offset, whole, ahead, [&](int64_t i) HWY_ATTR { return evaluate(Whole{offset + i}, i); },
+          keep_term);
+      if (whole < count) {
+        const Partial rest{offset + whole, count - whole};
+        const auto result = evaluate(rest, whole);
+        tensors.Store(rest, result);
+        keep_term(whole, result[result.kSize - 1]);
+      }
       if (sums_channels) AddChannelTerms(terms, tile.slabs, channels, channel_sums + first);
     }
     return 1;
@@ -118,6 +137,7 @@ class Packed {
     for (int64_t c = 0; c < channels; ++c) channel_sums[c] += spare_[c];
   }
 
+  const Tensors<Op> tensors_;
   const int64_t inner_, chunk_;
   const RunFiller<F> fill_runs_;
   const void* operand_source_ = nullptr;

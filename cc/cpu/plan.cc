@@ -3,11 +3,9 @@
 namespace normops::cpu {
 namespace {
 
-// A tile of rows, its second input and its output stay in the first-level cache together.
-constexpr int64_t kRowTileBytes = 8 << 10;
 // Strided tiles are as wide as still leaves this many: long runs of memory matter more to speed
 // than the level of cache that the tile fits.
-constexpr int64_t kMinColumnTiles = 12;
+constexpr int64_t kMinColumnTiles = 4;
 constexpr int64_t kMinColumnRunBytes = 512;
 // A longer axis has enough segments to occupy the threads by itself.
 constexpr int64_t kTallAxis = 4096;
@@ -17,6 +15,7 @@ constexpr int64_t kThreadElements = 32 << 10;
 constexpr int64_t kMaxGroups = 256;
 // Each group keeps its own sums over vectors: this holds them to a small part of the input.
 constexpr int64_t kMinSummedVectors = 64;
+constexpr int64_t kMinStreamedBytes = 8 << 20;
 
 int64_t ColumnLimit(Extents extents, int64_t element_bytes) {
   const int64_t widest = kMaxTileColumns - kMaxLanes;
@@ -36,9 +35,10 @@ Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_
       layout == Layout::kColumns ? ColumnLimit(extents, element_bytes) : kMinRun;
   columns_ = Partition(extents.inner, column_limit, kMaxLanes);
   const int64_t width = columns_.max_size();
-  // A segment leaves partial sums for each column, so it must not be short.
+  // A segment leaves up to three partial sums for each column. These lengths keep them under 5 %.
+  const int64_t least_limit = element_bytes == 2 ? 256 : 128;
   segments =
-      Partition(extents.axis, std::max<int64_t>((kMaxSegment - kMaxLanes) / width, 256), kMaxLanes);
+      Partition(extents.axis, std::max((kMaxSegment - kMaxLanes) / width, least_limit), kMaxLanes);
 
   const int64_t capacity =
       layout == Layout::kPacked ? kPackedElements : kRowTileBytes / element_bytes;
@@ -58,6 +58,7 @@ Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_
   const bool bulky_sums =
       sums_channels && extents.vectors() < 4 * kMinSummedVectors && extents.axis > kMaxSegment;
   split = segments.parts() > 1 && (uneven || bulky_sums);
+  streams = extents.size() * element_bytes >= kMinStreamedBytes;
 }
 
 }  // namespace normops::cpu

@@ -4,15 +4,18 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "cc/core/args.h"
 
 namespace normops::cpu {
 
 inline constexpr int64_t kMaxLanes = 16;
-inline constexpr int64_t kMaxTileVectors = 1024;
-inline constexpr int64_t kMaxTileColumns = 512 + kMaxLanes;
+inline constexpr int64_t kMaxTileVectors = 2048 + kMaxLanes;
+inline constexpr int64_t kMaxTileColumns = kMaxTileVectors;
 inline constexpr int64_t kMaxSegment = 16384 + kMaxLanes;
+// A tile of rows, its second input and its output stay in the first-level cache together.
+inline constexpr int64_t kRowTileBytes = 8 << 10;
 // Runs of memory shorter than this are packed together, kPackedElements at a time.
 inline constexpr int64_t kMinRun = 32;
 inline constexpr int64_t kPackedElements = 1024;
@@ -69,6 +72,10 @@ class Plan {
             columns_.size(part)};
   }
   int64_t max_tile_vectors() const { return tile_slabs_ * columns_.max_size(); }
+  // For tiles of all columns: it divides the offset of every kMaxLanes-th channel of each.
+  int64_t grain() const {
+    return tiles == 1 ? kMaxLanes : std::gcd(tile_slabs_ * extents.slab(), kMaxLanes);
+  }
 
   Extents extents;
   Layout layout;
@@ -79,6 +86,7 @@ class Plan {
   // With too few groups to keep the threads busy, each segment is a task of its own: all are
   // reduced first, and then all written.
   bool split;
+  bool streams;  // whether outputs are too large to be worth keeping in cache
 
  private:
   int64_t tile_slabs_;

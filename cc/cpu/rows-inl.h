@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "cc/cpu/planes.h"
-#include "cc/cpu/simd-inl.h"
+#include "cc/cpu/tensors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -23,28 +23,25 @@ class Rows {
   using Sums = Vecs<F, Op::kSums>;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
+  // Independent chains hide the latency of an addition; short ones bound the rounding error.
+  static constexpr int kChains = Op::kSums == 1 ? 4 : 2;
+  static constexpr int64_t kBlock = Op::kChainLength * kChains * L;
 
  public:
-  explicit Rows(const Plan& plan) : stride_(plan.extents.axis) {}
+  Rows(const Op& op, const Plan& plan)
+      : tensors_(op, plan, plan.extents.axis), stride_(plan.extents.axis) {}
 
   HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) const {
-    // Independent chains hide the latency of an addition; short ones bound the rounding error.
-    constexpr int kChains = Op::kSums == 1 ? 4 : 2;
-    constexpr int64_t kBlock = 8 * kChains * L;
+    const Tensors<Op> tensors = tensors_;
     const auto* operand = op.ChannelOperand(tile);
-    const int64_t whole = tile.channels - tile.channels % L;
+    const int64_t whole = tile.channels - tile.channels % L, ahead = Ahead(tile);
     const auto fresh = FreshLanes(tile);
 
-    for (int64_t row = 0; row < tile.slabs; ++row) {
-      const int64_t offset = tile.offset + row * stride_;
+    for (int64_t row = 0, offset = tile.offset; row < tile.slabs; ++row, offset += stride_) {
       const auto add = [&](int64_t c, Sums to) HWY_ATTR {
         return op.Accumulate(Whole{offset + c}, Operand(operand, c), to);
       };
-      WideSum<F> totals[Op::kSums];
-      HWY_UNROLL(4)
-      for (int k = 0; k < Op::kSums; ++k) totals[k].Clear();
-      for (int64_t c = 0; c < whole;) {
-        const int64_t end = std::min(c + kBlock, whole);
+      const auto sum_block = [&](int64_t c, int64_t end) HWY_ATTR {
         // Named one by one: GCC keeps an array of them in memory.
         Sums first = Sums::Zero(), second = first, third = first, fourth = first;
         if (end == whole && whole < tile.channels) {
@@ -52,20 +49,39 @@ class Rows {
           HWY_UNROLL(4)
           for (int k = 0; k < Op::kSums; ++k) second[k] = hn::IfThenElseZero(fresh, last[k]);
         }
-        for (; c + kChains * L <= end; c += kChains * L) {
+        for (; c + 4 * L <= end; c += 4 * L) {
+          tensors.PrefetchInputs(offset + c + ahead);
           first = add(c, first);
           second = add(c + L, second);
           if constexpr (kChains == 4) {
             third = add(c + 2 * L, third);
             fourth = add(c + 3 * L, fourth);
+          } else {
+            first = add(c + 2 * L, first);
+            second = add(c + 3 * L, second);
           }
         }
         for (; c < end; c += L) first = add(c, first);
         HWY_UNROLL(4)
         for (int k = 0; k < Op::kSums; ++k) {
-          const Vec<F> sum = hn::Add(first[k], second[k]);
-          totals[k].Add(kChains == 4 ? hn::Add(sum, hn::Add(third[k], fourth[k])) : sum);
+          first[k] = hn::Add(first[k], second[k]);
+          if (kChains == 4) first[k] = hn::Add(first[k], hn::Add(third[k], fourth[k]));
         }
+        return first;
+      };
+      if (whole <= kBlock) {
+        const Sums lanes = sum_block(0, whole);
+        HWY_UNROLL(4)
+        for (int k = 0; k < Op::kSums; ++k) sums[k][row] = hn::ReduceSum(d, lanes[k]);
+        continue;
+      }
+      WideSum<F> totals[Op::kSums];
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kSums; ++k) totals[k].Clear();
+      for (int64_t c = 0; c < whole; c += kBlock) {
+        const Sums lanes = sum_block(c, std::min(c + kBlock, whole));
+        HWY_UNROLL(4)
+        for (int k = 0; k < Op::kSums; ++k) totals[k].Add(lanes[k]);
       }
       HWY_UNROLL(4)
       for (int k = 0; k < Op::kSums; ++k) sums[k][row] = totals[k].Total();
@@ -73,39 +89,38 @@ class Rows {
   }
 
   HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) const {
+    const Tensors<Op> tensors = tensors_;
     const auto* operand = op.ChannelOperand(tile);
-    const int64_t last = tile.channels - L;
-    // The next tile, or for long rows as far ahead as the first-level cache has room for.
-    const int64_t ahead = std::min<int64_t>(tile.slabs * stride_, 4096);
+    const int64_t last = tile.channels - L, ahead = Ahead(tile);
     const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
     Vec<F> last_terms = hn::Zero(d);
 
-    for (int64_t row = 0; row < tile.slabs; ++row) {
-      const int64_t offset = tile.offset + row * stride_;
+    for (int64_t row = 0, offset = tile.offset; row < tile.slabs; ++row, offset += stride_) {
       Vecs<F, Op::kFactors> factor;
       HWY_UNROLL(12)
       for (int k = 0; k < Op::kFactors; ++k) factor[k] = hn::Set(d, factors[k][row]);
-      // Evaluated first, because the output may be the input.
-      const auto last_result = op.Evaluate(Whole{offset + last}, Operand(operand, last), factor);
-      HWY_UNROLL(2)
-      for (int64_t c = 0; c < last; c += L) {
-        op.Prefetch(offset + c + ahead);
-        op.PrefetchOutput(offset + c + ahead);
-        const auto result = op.Evaluate(Whole{offset + c}, Operand(operand, c), factor);
-        op.Store(Whole{offset + c}, result);
-        if (sums_channels) AddTo(channel_sums + c, op.ChannelTerm(result));
-      }
-      op.Store(Whole{offset + last}, last_result);
-      if (sums_channels) last_terms = hn::Add(last_terms, op.ChannelTerm(last_result));
+      const Vec<F> terms = tensors.WriteRun(
+          offset, tile.channels, ahead,
+          [&](int64_t c)
+              HWY_ATTR { return op.Evaluate(Whole{offset + c}, Operand(operand, c), factor); },
+          [&](int64_t c, Vec<F> term) HWY_ATTR {
+            if (sums_channels) AddTo(channel_sums + c, term);
+          });
+      last_terms = hn::Add(last_terms, terms);
     }
     if (sums_channels) AddTo(channel_sums + last, hn::IfThenElseZero(FreshLanes(tile), last_terms));
     return tile.slabs;
   }
 
  private:
+  // To the next tile, or for long rows as far as the first-level cache has room for.
+  int64_t Ahead(const Tile& tile) const {
+    return std::min<int64_t>(tile.slabs * stride_, kRowTileBytes / sizeof(typename Op::Stored));
+  }
+
   // The lanes of a row's last SIMD vector that the one before has not covered.
   HWY_INLINE static auto FreshLanes(const Tile& tile) {
-    return hn::Not(hn::FirstN(d, RoundUp(tile.channels, L) - tile.channels));
+    return hn::Not(hn::FirstN(d, L - tile.channels % L));
   }
 
   template <class T>
@@ -113,6 +128,7 @@ class Rows {
     return Op::kReadsChannels ? Load(operand + channel) : hn::Zero(d);
   }
 
+  Tensors<Op> tensors_;
   int64_t stride_;
 };
 

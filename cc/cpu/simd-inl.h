@@ -58,18 +58,30 @@ HWY_INLINE Vec<Compute<T>> Widen(hn::Vec<StorageTag<T>> stored) {
   }
 }
 
+// To nearest even, like Highway's DemoteTo, in fewer steps: it rounds both vectors at once, as
+// 16-bit halves. A NaN must be quiet, as every result of arithmetic is.
+HWY_INLINE auto ToBFloat16(Vec<float> first, Vec<float> second) {
+  const hn::Repartition<uint64_t, Tag<float>> d64;
+  const hn::Repartition<uint16_t, Tag<float>> d16;
+  const hn::Repartition<int16_t, Tag<float>> signed16;
+  const auto lows_then_highs = hn::Dup128VecFromValues(
+      hn::Repartition<uint8_t, Tag<float>>(), 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const auto sorted = [&](Vec<float> v) HWY_ATTR {
+    return hn::BitCast(d64, hn::TableLookupBytes(hn::BitCast(d64, v), lows_then_highs));
+  };
+  const auto low = hn::BitCast(d16, hn::ConcatEven(d64, sorted(second), sorted(first)));
+  const auto high = hn::BitCast(d16, hn::ConcatOdd(d64, sorted(second), sorted(first)));
+  const auto one = hn::Set(d16, 1);
+  const auto past_half = hn::SaturatedSub(hn::Or(low, hn::And(high, one)), hn::Set(d16, 0x8000));
+  const auto carry = hn::BitCast(signed16, hn::Min(past_half, one));
+  // The saturation and the maximum keep a NaN of either sign from wrapping around to zero.
+  return hn::Max(high, hn::BitCast(d16, hn::SaturatedAdd(hn::BitCast(signed16, high), carry)));
+}
+
 template <class T>
 HWY_INLINE hn::Vec<StorageTag<T>> Narrow(Vec<Compute<T>> v) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
-    // To nearest even, like DemoteTo, in fewer steps: every NaN becomes the one of all ones.
-    const hn::RebindToUnsigned<Tag<float>> d32;
-    const hn::Repartition<uint16_t, Tag<float>> d16;
-    const auto bits = hn::BitCast(d32, v);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1));
-    const auto nan = hn::BitCast(d32, hn::VecFromMask(Tag<float>(), hn::IsNaN(v)));
-    const auto rounded =
-        hn::BitCast(d16, hn::Or(hn::Add(hn::Add(bits, hn::Set(d32, 0x7FFF)), odd), nan));
-    return hn::BitCast(StorageTag<T>(), hn::LowerHalf(hn::ConcatOdd(d16, rounded, rounded)));
+    return hn::BitCast(StorageTag<T>(), hn::LowerHalf(ToBFloat16(v, v)));
   } else if constexpr (sizeof(T) == 2) {
     return hn::DemoteTo(StorageTag<T>(), v);
   } else {
@@ -79,6 +91,18 @@ HWY_INLINE hn::Vec<StorageTag<T>> Narrow(Vec<Compute<T>> v) {
 
 template <class T>
 HWY_INLINE Vec<Compute<T>> Load(const T* from) {
+#if HWY_TARGET == HWY_AVX2
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    // One shuffle, where PromoteTo takes a slower one and a shift. Index 0x80 gives zero.
+    const hn::Repartition<uint8_t, Tag<float>> d8;
+    alignas(32) static constexpr uint32_t kBytes[] = {0x01008080, 0x03028080, 0x05048080,
+                                                      0x07068080, 0x09088080, 0x0B0A8080,
+                                                      0x0D0C8080, 0x0F0E8080};
+    const auto bytes = hn::Load(hn::RebindToUnsigned<Tag<float>>(), kBytes);
+    const auto both_halves = hn::LoadDup128(d8, reinterpret_cast<const uint8_t*>(from));
+    return hn::BitCast(Tag<float>(), hn::TableLookupBytesOr0(both_halves, hn::BitCast(d8, bytes)));
+  }
+#endif
   return Widen<T>(hn::LoadU(StorageTag<T>(), from));
 }
 

@@ -22,27 +22,28 @@ namespace {
 //
 //   Accumulate(at, channel, sums) -> sums            on all elements, for kSums sums a vector;
 //   Prepare(tile, sums, factors) -> OutlierWriter    once, for kFactors factors a vector;
-//   Evaluate(at, channel, factors) -> result,
-//   Store(at, result), ChannelTerm(result)           on all elements.
+//   Evaluate(at, channel, factors) -> Result         on all elements.
 //
-// `at` loads and stores a SIMD vector of any full-size tensor, and `channel` holds the matching
-// values of ChannelOperand(tile). The channel terms are summed over vectors, into channel_output().
+// `at` loads a SIMD vector of any full-size tensor, chiefly of inputs(), and `channel` holds the
+// matching values of ChannelOperand(tile). A Result has a vector for each of outputs(). With
+// kSumsChannels one more follows: a term that is summed over vectors, into channel_output().
 // An op derives from this class and replaces what it uses.
-template <class T>
+template <class T, int kOutputCount, bool kHasChannelTerm = false>
 struct OpDefaults {
+  using Stored = T;
   using F = Compute<T>;
+  using Result = Vecs<F, kOutputCount + kHasChannelTerm>;
 
-  static constexpr bool kStrided = true;  // whether `inner` can exceed 1
+  static constexpr int kOutputs = kOutputCount;
+  static constexpr bool kOptionalOutputs = false;  // whether one may be null
+  static constexpr bool kSumsChannels = kHasChannelTerm;
+  static constexpr int64_t kChainLength = 8;  // terms added one after another in F
+  static constexpr bool kStrided = true;      // whether `inner` can exceed 1
   static constexpr bool kReadsChannels = false;
-  static constexpr bool kSumsChannels = false;
 
   bool writes() const { return true; }
   const F* ChannelOperand(const Tile&) const { return nullptr; }
   ChannelOutput channel_output() const { return {}; }
-  template <class Result>
-  HWY_INLINE Vec<F> ChannelTerm(const Result&) const {
-    return hn::Zero(Tag<F>());
-  }
 };
 
 template <class Op, template <class> class Traversal>
@@ -50,15 +51,16 @@ class Worker final : public TileWorker<typename Op::F> {
   using F = typename Op::F;
 
  public:
-  Worker(const Op& op, const Plan& plan) : op_(op), traversal_(plan) {}
+  Worker(const Op& op, const Plan& plan) : op_(op), traversal_(op, plan) {}
+  ~Worker() override { hwy::FlushStream(); }
 
-  void Reduce(const Tile& segment, Planes<F> sums) override {
+  HWY_FLATTEN void Reduce(const Tile& segment, Planes<F> sums) override {
     if constexpr (Op::kSums > 0) traversal_.Reduce(op_, segment, sums);
   }
   OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) override {
     return op_.Prepare(tile, sums, factors);
   }
-  int64_t Write(const Tile& segment, Planes<F> factors, F* channel_sums) override {
+  HWY_FLATTEN int64_t Write(const Tile& segment, Planes<F> factors, F* channel_sums) override {
     return traversal_.Write(op_, segment, factors, channel_sums);
   }
 

@@ -8,10 +8,7 @@ nvcc_library(
     ]),
     hdrs = ["backend.h"],
     private_hdrs = glob(["*.cuh"]) + ["plan.h"],
-    visibility = [
-        "//cc/kernels:__pkg__",
-        "//cc/xla:__pkg__",
-    ],
+    visibility = ["//cc/kernels:__pkg__"],
     deps = ["//cc/core"],
 )
 

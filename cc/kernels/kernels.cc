@@ -2,15 +2,13 @@
 #include <functional>
 #include <utility>
 
-#include "cc/cpu/backend.h"
 #include "cc/cpu/pages.h"
+#include "cc/kernels/devices.h"
 #include "cc/ops/all.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/threadpool.h"
-#include "tsl/platform/denormal.h"
 
 #ifdef NORMOPS_CUDA_ARCHITECTURES
-#include "cc/cuda/backend.h"
 #include "xla/stream_executor/stream.h"
 #endif
 
@@ -21,17 +19,16 @@ using tensorflow::OpKernelContext;
 
 struct Cpu {
   template <class Args>
-  static absl::Status Run(OpKernelContext* context, const Args& args) {
+  static absl::Status Run(OpKernelContext* context, const char* op, const Args& args) {
     for (int i = 0; i < context->num_outputs(); ++i) {
       cpu::PreferHugePages(context->mutable_output(i)->data(),
                            context->mutable_output(i)->TotalBytes());
     }
     const auto& workers = *context->device()->tensorflow_cpu_worker_threads();
-    const tsl::port::ScopedFlushDenormal as_the_pool_does;
-    cpu::Run(args, {workers.num_threads, [&](std::function<void()> task) {
-                      workers.workers->Schedule(std::move(task));
-                    }});
-    return absl::OkStatus();
+    const auto schedule = [&](std::function<void()> task) {
+      workers.workers->Schedule(std::move(task));
+    };
+    return RunOnCpu(op, args, {workers.num_threads, schedule});
   }
 };
 
@@ -61,7 +58,7 @@ class Kernel : public tensorflow::OpKernel {
                                   : context->allocate_output(i, shape, &output));
       buffers.outputs.push_back(output->data());
     }
-    OP_REQUIRES_OK(context, Device::Run(context, signature_.Bind(inputs, buffers)));
+    OP_REQUIRES_OK(context, Device::Run(context, Signature::kOp, signature_.Bind(inputs, buffers)));
   }
 
  private:
@@ -81,19 +78,14 @@ NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_REGISTER_CPU)
 #ifdef NORMOPS_CUDA_ARCHITECTURES
 struct Gpu {
   template <class Args>
-  static absl::Status Run(OpKernelContext* context, const Args& args) {
+  static absl::Status Run(OpKernelContext* context, const char* op, const Args& args) {
     // It may be freed before the kernels run: the allocator reuses it only later in this stream.
     tensorflow::Tensor scratch;
-    absl::Status allocated;
-    const auto allocate = [&](int64_t bytes) {
-      allocated = context->allocate_temp(tensorflow::DT_UINT8, {bytes}, &scratch);
-      return allocated.ok() ? scratch.data() : nullptr;
-    };
     void* stream = context->op_device_context()->stream()->platform_specific_handle().stream;
-    const cuda::Error error = cuda::Run(args, {stream, allocate});
-    if (error == nullptr || !allocated.ok()) return allocated;
-    return absl::InternalError(absl::StrCat("tf_normops, built for ", NORMOPS_CUDA_ARCHITECTURES,
-                                            ", could not launch a CUDA kernel: ", error));
+    return RunOnGpu(op, args, stream, [&](int64_t bytes) {
+      const bool allocated = context->allocate_temp(tensorflow::DT_UINT8, {bytes}, &scratch).ok();
+      return allocated ? scratch.data() : nullptr;
+    });
   }
 };
 

@@ -1,4 +1,3 @@
-load("//bazel:cuda.bzl", "if_cuda")
 load("//bazel:rules.bzl", "normops_library")
 
 normops_library(
@@ -8,8 +7,8 @@ normops_library(
         "*.h",
     ]),
     visibility = ["//:__pkg__"],
-    deps = if_cuda(["//cc/cuda"]) + [
-        "//cc/cpu",
+    deps = [
+        "//cc/kernels:devices",
         "//cc/ops",
         "@tensorflow//:xla",
     ],

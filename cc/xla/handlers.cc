@@ -4,16 +4,11 @@
 #include <string_view>
 #include <utility>
 
-#include "cc/cpu/backend.h"
 #include "cc/cpu/pages.h"
+#include "cc/kernels/devices.h"
 #include "cc/ops/all.h"
 #include "cc/xla/custom_call.h"
-#include "tsl/platform/denormal.h"
 #include "xla/ffi/api/ffi.h"
-
-#ifdef NORMOPS_CUDA_ARCHITECTURES
-#include "cc/cuda/backend.h"
-#endif
 
 namespace normops {
 namespace {
@@ -40,7 +35,8 @@ ffi::Error Bind(ffi::RemainingArgs operands, ffi::RemainingRets results, std::st
   for (size_t i = 0; i < results.size(); ++i) {
     buffers.outputs.push_back((*results.get<ffi::AnyBuffer>(i))->untyped_data());
   }
-  return run(signature.Bind(inputs, buffers));
+  const absl::Status status = run(signature.Bind(inputs, buffers));
+  return ffi::Error(static_cast<ffi::ErrorCode>(status.code()), std::string(status.message()));
 }
 
 auto CommonBinding() {
@@ -49,42 +45,37 @@ auto CommonBinding() {
 }
 
 template <class Signature>
-ffi::Error RunOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view attrs,
-                    ffi::ThreadPool pool) {
+ffi::Error HandleOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view attrs, ffi::ThreadPool pool) {
   for (size_t i = 0; i < results.size(); ++i) {
     auto result = *results.get<ffi::AnyBuffer>(i);
     cpu::PreferHugePages(result->untyped_data(), result->size_bytes());
   }
   return Bind<Signature>(operands, results, attrs, [&](const auto& args) {
-    const tsl::port::ScopedFlushDenormal as_the_pool_does;
-    cpu::Run(args, {std::max<int>(pool.num_threads(), 1),
-                    [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
-    return ffi::Error::Success();
+    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    return RunOnCpu(Signature::kOp, args, {std::max<int>(pool.num_threads(), 1), schedule});
   });
 }
 
-#define NORMOPS_HANDLE_ON_CPU(Signature)                           \
-  XLA_FFI_DEFINE_HANDLER(k##Signature##OnCpu, RunOnCpu<Signature>, \
-                         CommonBinding().Ctx<ffi::ThreadPool>());  \
+#define NORMOPS_HANDLE_ON_CPU(Signature)                              \
+  XLA_FFI_DEFINE_HANDLER(k##Signature##OnCpu, HandleOnCpu<Signature>, \
+                         CommonBinding().Ctx<ffi::ThreadPool>());     \
   XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), Signature::kOp, "Host", k##Signature##OnCpu);
 NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_HANDLE_ON_CPU)
 
 #ifdef NORMOPS_CUDA_ARCHITECTURES
 template <class Signature>
-ffi::Error RunOnGpu(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view attrs,
-                    void* stream, ffi::ScratchAllocator scratch) {
+ffi::Error HandleOnGpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view attrs, void* stream, ffi::ScratchAllocator scratch) {
   return Bind<Signature>(operands, results, attrs, [&](const auto& args) {
-    const cuda::Error error = cuda::Run(
-        args,
-        {stream, [&](int64_t bytes) { return scratch.Allocate(bytes, 16).value_or(nullptr); }});
-    return error ? ffi::Error::Internal(std::string(Signature::kOp) + ": " + error)
-                 : ffi::Error::Success();
+    return RunOnGpu(Signature::kOp, args, stream,
+                    [&](int64_t bytes) { return scratch.Allocate(bytes, 16).value_or(nullptr); });
   });
 }
 
 #define NORMOPS_HANDLE_ON_GPU(Signature)                                               \
   XLA_FFI_DEFINE_HANDLER(                                                              \
-      k##Signature##OnGpu, RunOnGpu<Signature>,                                        \
+      k##Signature##OnGpu, HandleOnGpu<Signature>,                                     \
       CommonBinding().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>()); \
   XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), Signature::kOp, "CUDA", k##Signature##OnGpu);
 NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_HANDLE_ON_GPU)

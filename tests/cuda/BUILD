@@ -40,5 +40,8 @@ cc_binary(
     ],
     linkopts = SANITIZERS,
     linkshared = True,
-    deps = [":sources"],
+    deps = [
+        ":sources",
+        "//tests:backend_api",
+    ],
 )

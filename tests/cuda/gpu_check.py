@@ -72,7 +72,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         library = build(Path(folder), emulate)
-        os.environ["NORMOPS_CUDA_LIBRARY"] = str(library)
+        os.environ["NORMOPS_BACKEND_LIBRARY"] = str(library)
         os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests", HERE]))
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 

@@ -1,20 +1,29 @@
 """The CUDA kernels against the reference, on the emulator or on a GPU.
 
-NORMOPS_CUDA_LIBRARY names the build to test. test_cuda.py and gpu_check.py run this file.
+NORMOPS_BACKEND_LIBRARY names the build to test. test_cuda.py and gpu_check.py run this file.
 """
-
-import os
 
 import numpy as np
 import pytest
 import reference
-from binding import CudaError, Library, distance_fields, normalization_fields, point_fields
+from backend_checks import (
+    EMULATOR,
+    LIBRARY,
+    check_cosine,
+    check_distance,
+    check_neighbors,
+    check_normalize,
+    check_pairwise,
+    check_pull,
+    check_root_distance,
+    normalize,
+)
+from binding import CudaError, normalization_fields
 from reference import (
     DTYPES,
     HARD_KINDS,
     METRICS,
     MODES,
-    compute_dtype,
     hard_points,
     magnitude_grid,
     normal,
@@ -22,8 +31,6 @@ from reference import (
     with_outliers,
 )
 
-LIBRARY = Library(os.environ["NORMOPS_CUDA_LIBRARY"])
-EMULATOR = LIBRARY.emulator
 emulated_only = pytest.mark.skipif(EMULATOR is None, reason="it needs the emulator's settings")
 
 # (outer, axis, inner). Sizes that are no multiple of 8 cannot use 16-byte packs in every dtype.
@@ -44,87 +51,6 @@ def default_settings():
     yield
     if EMULATOR is not None:
         EMULATOR.processors, EMULATOR.max_blocks, EMULATOR.max_threads = 4, 2**31 - 1, 1024
-
-
-def run(name, fields, inputs, outputs, skip=0, reuse=None):
-    """Runs an op twice, the emulator's threads reversed the second time, to the same bits.
-
-    `inputs` are (values, dtype) and `outputs` (shape, dtype). Buffers start `skip` elements past
-    an aligned address, and `reuse` is an output and the input whose buffer it takes.
-    """
-    runs = []
-    for reversed_order in (0, 1):
-        if EMULATOR is not None:
-            EMULATOR.reversed = reversed_order
-        buffers = {key: LIBRARY.upload(*value, skip) for key, value in inputs.items()}
-        for key, (shape, dtype) in outputs.items():
-            buffers[key] = LIBRARY.upload(np.full(shape, np.nan), dtype, skip)
-        if reuse and reuse[0] in outputs:
-            buffers[reuse[0]] = buffers[reuse[1]]
-        LIBRARY.run(name, **fields, **buffers)
-        runs.append({key: LIBRARY.download(buffers[key], *outputs[key]) for key in outputs})
-        LIBRARY.free_all()
-    for key in outputs:
-        np.testing.assert_array_equal(runs[0][key], runs[1][key], f"{key} depends on the order")
-    return runs[0]
-
-
-def normalize(
-    x, dy, dtype, epsilon, mode, scale=None, dnorm=None, omit=None, in_place=False, skip=0
-):
-    wide = compute_dtype(dtype)
-    fields = normalization_fields(dtype, x.shape, epsilon, mode)
-    inputs, outputs, gradients = (
-        {"x": (x, dtype)},
-        {"y": (x.shape, dtype)},
-        {"dx": (x.shape, dtype)},
-    )
-    if scale is not None:
-        fields["shared_scale"] = scale.ndim == 0
-        inputs["scale"], gradients["dscale"] = (scale, wide), (scale.shape, wide)
-    if dnorm is not None:
-        outputs["norm"] = (dnorm.shape, wide)
-    results = run("normalize", fields, inputs, outputs, skip, in_place and ("y", "x"))
-    inputs["dy"] = (dy, dtype)
-    if dnorm is not None:
-        inputs["dnorm"] = (dnorm, wide)
-    gradients.pop(omit, None)
-    return results | run(
-        "normalize_grad", fields, inputs, gradients, skip, in_place and ("dx", "dy")
-    )
-
-
-def check_normalize(
-    x, dtype, epsilon=1e-12, mode="max_squared", dy=None, scale=None, norm=False, **options
-):
-    x = stored(x, dtype)
-    dy = normal(x.shape, dtype, 1) if dy is None else stored(dy, dtype)
-    scale = None if scale is None else stored(scale, compute_dtype(dtype))
-    dnorm = normal((x.shape[0], 1, x.shape[2]), compute_dtype(dtype), 2) if norm else None
-    results = normalize(x, dy, dtype, epsilon, mode, scale, dnorm, **options)
-    reference.check_all(
-        results, reference.normalize(x, 1, epsilon, mode, dtype, scale, dy, dnorm), dtype
-    )
-
-
-def check_distance(x, y, dtype, difference=False, wide_out=False, omit=None, skip=0):
-    out_dtype = compute_dtype(dtype) if wide_out else dtype
-    fields = distance_fields(dtype, out_dtype, len(x), len(y), x.shape[1])
-    shape = (fields["rows"], x.shape[1])
-    inputs, outputs = {"x": (x, dtype), "y": (y, dtype)}, {"out": ((shape[0], 1), out_dtype)}
-    if difference:
-        outputs["difference"] = (shape, dtype)
-    results = run("distance", fields, inputs, outputs, skip)
-    dout, ddifference = normal((shape[0], 1), out_dtype, 2), None
-    inputs["dout"] = (dout, out_dtype)
-    if difference:
-        ddifference = normal(shape, dtype, 3)
-        inputs["ddifference"] = (ddifference, dtype)
-    gradients = {key: (side.shape, dtype) for key, side in (("dx", x), ("dy", y)) if key != omit}
-    results |= run("distance_grad", fields, inputs, gradients, skip)
-    truths = reference.squared_distance(x, y, dout, ddifference)
-    truths["out"].check(results.pop("out"), out_dtype, "out")
-    reference.check_all(results, truths, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -150,18 +76,9 @@ def test_distance(tier, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tier", TIERS)
 def test_cosine(tier, dtype):
-    shape, wide = TIERS[tier][0], compute_dtype(dtype)
-    x, y = (stored(with_outliers(normal(shape, dtype, seed), dtype), dtype) for seed in (0, 1))
-    y, dout = y[::-1], normal(shape[::2], wide, 2)
+    x, y = (with_outliers(normal(TIERS[tier][0], dtype, seed), dtype) for seed in (0, 1))
     for epsilon in (0.0, 1e-12):
-        fields = normalization_fields(dtype, shape, epsilon, "max_squared")
-        inputs = {"x": (x, dtype), "y": (y, dtype)}
-        truths = reference.cosine(x, y, 1, epsilon, dtype, dout)
-        truths["out"].check(run("cosine", fields, inputs, {"out": (dout.shape, wide)})["out"], wide)
-        outputs = {"dx": (shape, dtype), "dy": (shape, dtype)}
-        reference.check_all(
-            run("cosine_grad", fields, inputs | {"dout": (dout, wide)}, outputs), truths, dtype
-        )
+        check_cosine(x, y[::-1], dtype, epsilon)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -169,12 +86,7 @@ def test_cosine(tier, dtype):
 def test_root_of_distance(kind, dtype):
     for shape in [(40, 3), (2, 17_000)]:
         x, y = hard_points(kind, shape, dtype, 0), hard_points(kind, (1, shape[1]), dtype, 1)
-        wide = compute_dtype(dtype)
-        fields = distance_fields(dtype, wide, len(x), 1, shape[1]) | {"root": True}
-        out = run(
-            "distance", fields, {"x": (x, dtype), "y": (y, dtype)}, {"out": ((len(x), 1), wide)}
-        )
-        reference.root_distance(x, y, 1)["out"].check(out["out"], wide)
+        check_root_distance(x, y, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -182,9 +94,7 @@ def test_root_of_distance(kind, dtype):
 @pytest.mark.parametrize("kind", HARD_KINDS)
 def test_pairwise(kind, metric, dtype):
     x, y = hard_points(kind, (2, 67, 19), dtype, 0), hard_points(kind, (2, 70, 19), dtype, 1)
-    fields, wide = point_fields(dtype, metric, x.shape, y.shape), compute_dtype(dtype)
-    out = run("pairwise", fields, {"x": (x, dtype), "y": (y, dtype)}, {"out": ((2, 67, 70), wide)})
-    reference.pairwise(x, y, metric).check(out["out"], wide)
+    check_pairwise(x, y, dtype, metric)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -194,33 +104,16 @@ def test_pairwise(kind, metric, dtype):
 def test_pull(x_shape, y_rows, dtype):
     y_shape = (x_shape[0], y_rows, x_shape[2])
     x, y = hard_points("two clusters", x_shape, dtype, 0), hard_points("far", y_shape, dtype, 1)
-    weights = normal((*x_shape[:2], y_rows), dtype, 2)
-    inputs = {"x": (x, dtype), "y": (y, dtype), "weights": (weights, dtype)}
-    out = run(
-        "pull", point_fields(dtype, METRICS[0], x_shape, y_shape), inputs, {"out": (x_shape, dtype)}
-    )
-    reference.pull(x, y, weights).check(out["out"], dtype)
+    check_pull(x, y, dtype)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(("rows", "key_rows", "k"), [(70, None, 69), (1, 1000, 3), (67, 130, 1)])
 def test_neighbors(rows, key_rows, k, metric, dtype):
-    x = hard_points("duplicates and zeros", (1, rows, 5), dtype, 0) + (key_rows is not None)
-    y = x if key_rows is None else hard_points("duplicates and zeros", (1, key_rows, 5), dtype, 1)
-    fields, wide = point_fields(dtype, metric, x.shape, y.shape), compute_dtype(dtype)
-    inputs = {"x": (x, dtype), "y": (y, dtype)}
-    found = run(
-        "neighbors",
-        fields | {"k": k, "exclude_self": key_rows is None},
-        inputs,
-        {"distances": ((rows, k), wide), "indices": ((rows, k), "int64")},
-    )
-    reference.check_neighbors(*found.values(), x[0], key_rows and y[0], metric, wide)
-    matrix = run("pairwise", fields, inputs, {"out": ((rows, y.shape[1]), wide)})["out"]
-    if key_rows is None:
-        np.fill_diagonal(matrix, np.inf)
-    np.testing.assert_array_equal(found["indices"], np.argsort(matrix, 1, kind="stable")[:, :k])
+    queries = hard_points("duplicates and zeros", (rows, 5), dtype, 0) + (key_rows is not None)
+    keys = key_rows and hard_points("duplicates and zeros", (key_rows, 5), dtype, 1)
+    check_neighbors(queries, keys, dtype, metric, k)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

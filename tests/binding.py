@@ -1,4 +1,4 @@
-"""cc/cuda through ctypes. It needs NumPy alone."""
+"""A back end through the C interface of backend_api.h. It needs NumPy alone."""
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p

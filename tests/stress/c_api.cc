@@ -1,0 +1,42 @@
+// A C interface to cc/cpu, for ctypes.
+#include <xmmintrin.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#include "cc/cpu/backend.h"
+#include "tests/backend_api.h"
+
+// Calls take one thread and seven in turn, so each check's two runs must agree across that too.
+template <class Args>
+const char* RunBackend(const Args& args, void*, Allocate) {
+  static int calls = 0;
+  constexpr unsigned kFlushSubnormals = 0x8040;  // as TensorFlow does; new threads inherit it
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | kFlushSubnormals);
+  std::vector<std::thread> helpers;
+  normops::cpu::Run(args, {++calls % 2 ? 1 : 7, [&](auto task) { helpers.emplace_back(task); }});
+  for (std::thread& helper : helpers) helper.join();
+  _mm_setcsr(mode);
+  return nullptr;
+}
+
+extern "C" {
+
+const char* device_allocate(void** data, size_t bytes) {
+  return (*data = std::malloc(bytes)) ? nullptr : "out of memory";
+}
+const char* device_free(void* data) {
+  std::free(data);
+  return nullptr;
+}
+const char* device_copy(void* to, const void* from, size_t bytes) {
+  std::memcpy(to, from, bytes);
+  return nullptr;
+}
+
+const char* simd_target() { return normops::cpu::SimdTarget(); }
+
+}  // extern "C"

@@ -1,0 +1,325 @@
+"""Random calls straight at every raw op, about half of them spoiled.
+
+NumPy decides what each call must give: the right answer, or else a refusal.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import reference
+import tensorflow as tf
+from effort import generator, repeats
+from harness import tensor
+from reference import DTYPES, METRICS, MODES, compute_dtype
+
+from tf_normops._library import ops
+
+SIZES = [0, 1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 31, 32, 33, 65, 130, 600]
+WILD_INTEGERS = [-(2**63), -(2**31) - 1, -7, -2, -1, 0, 1, 2, 6, 2**31, 2**32, 2**63 - 1]
+
+
+class Array(NamedTuple):
+    values: np.ndarray
+    dtype: str
+
+    @property
+    def shape(self):
+        return self.values.shape
+
+
+class Draw:
+    """Draws arguments that are valid, except now and then."""
+
+    def __init__(self, rng):
+        self._rng = rng
+        self.dtype = self.one_of(DTYPES)
+        self.wide = compute_dtype(self.dtype)
+
+    def one_of(self, valid, invalid=()):
+        choices = invalid if invalid and self._spoils() else valid
+        return choices[self._rng.integers(len(choices))]
+
+    def _spoils(self):
+        return self._rng.random() < 0.07
+
+    def shape(self, ranks=range(5), limit=20_000):
+        while True:
+            shape = [self.one_of(SIZES) for _ in range(self.one_of(ranks, range(6)))]
+            if math.prod(size or 1 for size in shape) <= limit:
+                return shape
+
+    def array(self, shape, dtype=None):
+        shape = list(shape)
+        if self._spoils():
+            at = self._rng.integers(len(shape) + 1)
+            shape[at : at + self.one_of([0, 1])] = self.one_of([[], [0], [1], [2], [3]])
+        dtype = self.one_of([dtype or self.dtype], [*DTYPES, "int32"])
+        values = self._rng.standard_normal(shape) * self.one_of([1, 1, 1, 0])
+        return Array(reference.stored(values, dtype), dtype)
+
+    def type(self, *valid):
+        return self.one_of(valid, DTYPES)
+
+    def count(self):
+        return self.one_of([0, 1, 1], [-1, 2, 3])
+
+    def axis(self, shape):
+        return self.one_of(range(-len(shape), len(shape)) or [0], WILD_INTEGERS)
+
+    def epsilon(self):
+        return self.one_of(["0", "1e-12", "0.5"], ["", "-1", "nan", "inf", "1e999", "one", "1,5"])
+
+    def normalization(self, shape):
+        mode = self.one_of(MODES, ["", "max"])
+        attrs = {"axis": self.axis(shape), "epsilon": self.epsilon(), "epsilon_mode": mode}
+        return {"x": self.array(shape), **attrs}
+
+
+class RefusalError(Exception):
+    pass
+
+
+def require(condition):
+    if not condition:
+        raise RefusalError
+
+
+def require_arrays(arrays, dtype, shape=None):
+    require(dtype in DTYPES)
+    require(all(item.dtype == dtype and shape in (None, item.shape) for item in arrays))
+
+
+def valid_epsilon(text):
+    require(text in ("0", "1e-12", "0.5"))
+    return float(text)
+
+
+def selected(counts, results):
+    require(set(counts) <= {0, 1} and any(counts))
+    return [result for result, count in zip(results, counts, strict=True) if count]
+
+
+# For each family of ops: draw_ gives its arguments, and expect_ a (truth, dtype) for each output.
+
+
+def draw_l2(draw, gradient):
+    shape = draw.shape()
+    call = draw.normalization(shape) | {"num_axes": draw.one_of([-1, 0, 1, 1, 2], WILD_INTEGERS)}
+    if not gradient:
+        return call | {"Tnorm": [draw.type(draw.wide)] * draw.count()}
+    axes = range(len(shape))[call["axis"] :][: None if call["num_axes"] < 0 else call["num_axes"]]
+    norm = [1 if i in axes else size for i, size in enumerate(shape)]
+    dnorm = [draw.array(norm, draw.wide) for _ in range(draw.count())]
+    return call | {"dy": draw.array(shape), "dnorm": dnorm}
+
+
+def expect_l2(x, axis, num_axes, epsilon, epsilon_mode, Tnorm=(), dy=None, dnorm=()):
+    rank, wide = len(x.shape), compute_dtype(x.dtype)
+    first = axis + rank if axis < 0 else axis
+    require(0 <= first <= rank and -1 <= num_axes <= rank - first and epsilon_mode in MODES)
+    axes = range(first, rank if num_axes < 0 else first + num_axes)
+    require_arrays([dy or x], x.dtype, x.shape)
+    require_arrays(dnorm, wide, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
+    require(Tnorm in ((), [], [wide]) and len(dnorm) < 2)
+    upstream = [item.values for item in [dy or x, *dnorm]]
+    truths = reference.normalize(
+        x.values, list(axes), valid_epsilon(epsilon), epsilon_mode, x.dtype, None, *upstream
+    )
+    if dy:
+        return [(truths["dx"], x.dtype)]
+    return [(truths["y"], x.dtype), (truths["norm"], wide)][: 1 + len(Tnorm)]
+
+
+def draw_cross_channel(draw, gradient):
+    shape = draw.shape(range(1, 5))
+    call = draw.normalization(shape)
+    call["scale"] = draw.array(draw.one_of([[], shape[call["axis"] :][:1]]), draw.wide)
+    if gradient:
+        call |= {"dy": draw.array(shape), "num_dx": draw.count(), "num_dscale": draw.count()}
+    return call
+
+
+def expect_cross_channel(x, scale, axis, epsilon, epsilon_mode, dy=None, num_dx=0, num_dscale=0):
+    require(-len(x.shape) <= axis < len(x.shape) and epsilon_mode in MODES)
+    require_arrays([dy or x], x.dtype, x.shape)
+    require(scale.dtype == compute_dtype(x.dtype) and scale.shape in ((), (x.shape[axis],)))
+    truths = reference.normalize(
+        x.values, axis, valid_epsilon(epsilon), epsilon_mode, x.dtype, scale.values, (dy or x)[0]
+    )
+    if not dy:
+        return [(truths["y"], x.dtype)]
+    gradients = [(truths["dx"], x.dtype), (truths["dscale"], scale.dtype)]
+    return selected([num_dx, num_dscale], gradients)
+
+
+def draw_distance(draw, gradient, root=False):
+    rows, *rest = draw.shape(range(2, 5)) or [1]
+    shapes = [[draw.one_of([rows, rows, 1]), *rest], [draw.one_of([rows, rows, 1]), *rest[::-1]]]
+    rows = rows if shapes[0][0] == rows or shapes[1][0] == rows else 1
+    call = {"x": draw.array(shapes[0]), "y": draw.array(shapes[1])}
+    out_dtype = draw.type(draw.wide) if root else draw.type(draw.dtype, draw.wide)
+    if not gradient:
+        return call | {"Tout": out_dtype} | ({} if root else {"num_differences": draw.count()})
+    return call | {
+        "dout": draw.array([rows, 1], out_dtype),
+        "ddifference": [draw.array([rows, math.prod(rest)]) for _ in range(draw.count())],
+        "num_dx": draw.count(),
+        "num_dy": draw.count(),
+    }
+
+
+def expect_distance(
+    x, y, Tout=None, num_differences=None, dout=None, ddifference=(), num_dx=0, num_dy=0
+):
+    require_arrays([y], x.dtype)
+    require(len(x.shape) > 1 and len(y.shape) > 1 and len({x.shape[0], y.shape[0]} - {1}) < 2)
+    require(math.prod(x.shape[1:]) == math.prod(y.shape[1:]))
+    truths = reference.squared_distance(x.values, y.values)
+    require((Tout or dout.dtype) in (x.dtype, compute_dtype(x.dtype)))
+    if dout:
+        require(dout.shape == truths["out"].value.shape and len(ddifference) < 2)
+        require_arrays(ddifference, x.dtype, truths["difference"].value.shape)
+        truths = reference.squared_distance(*(a.values for a in [x, y, dout, *ddifference]))
+        return selected([num_dx, num_dy], [(truths["dx"], x.dtype), (truths["dy"], x.dtype)])
+    if num_differences is None:
+        require(Tout == compute_dtype(x.dtype))
+        return [(reference.root_distance(x.values, y.values, 1)["out"], Tout)]
+    return selected([1, num_differences], [(truths["out"], Tout), (truths["difference"], x.dtype)])
+
+
+def draw_cosine(draw, gradient):
+    shape = draw.shape(range(1, 5))
+    axis = draw.axis(shape)
+    call = {"x": draw.array(shape), "y": draw.array(shape), "axis": axis, "epsilon": draw.epsilon()}
+    if not gradient:
+        return call | {"Tout": draw.type(draw.wide)}
+    dout = draw.array(shape[:axis] + shape[axis:][1:], draw.wide)
+    return call | {"dout": dout, "num_dx": draw.count(), "num_dy": draw.count()}
+
+
+def expect_cosine(x, y, axis, epsilon, Tout=None, dout=None, num_dx=0, num_dy=0):
+    require_arrays([y], x.dtype, x.shape)
+    require(-len(x.shape) <= axis < len(x.shape) and (Tout or dout.dtype) == compute_dtype(x.dtype))
+    upstream = x.values.sum(axis) if dout is None else dout.values
+    require(upstream.shape == x.values.sum(axis).shape)
+    truths = reference.cosine(x.values, y.values, axis, valid_epsilon(epsilon), x.dtype, upstream)
+    if not dout:
+        return [(truths["out"], Tout)]
+    return selected([num_dx, num_dy], [(truths["dx"], x.dtype), (truths["dy"], x.dtype)])
+
+
+def draw_points(draw, kind):
+    *batch, n, m, d = [1] * 3 + draw.shape([3] if kind == "neighbors" else [3, 4, 5], 200_000)
+    batch = batch[3:]
+    x, y = draw.array([*batch, n, d]), draw.array([*batch, m, d])
+    if kind == "pull":
+        return {"x": x, "y": y, "weights": draw.array([*batch, n, m])}
+    attrs = {"metric": draw.one_of(METRICS, ["", "L2"]), "Tout": draw.type(draw.wide)}
+    if kind == "matrix":
+        return {"x": x, "y": y, **attrs}
+    k = draw.one_of([1, 2, m // 2, m - 1, m], WILD_INTEGERS)
+    return {"queries": x, "keys": y, "k": k, "exclude_self": draw.one_of([False, True]), **attrs}
+
+
+def expect_pairs(x, y, metric=None, Tout=None, weights=None):
+    require_arrays([y], x.dtype)
+    require(len(x.shape) == len(y.shape) > 1)
+    require(x.shape[:-2] == y.shape[:-2] and x.shape[-1] == y.shape[-1])
+    if weights:
+        require(x.dtype == compute_dtype(x.dtype))
+        require_arrays([weights], x.dtype, (*x.shape[:-1], y.shape[-2]))
+        return [(reference.pull(x.values, y.values, weights.values), x.dtype)]
+    require(metric in METRICS and Tout == compute_dtype(x.dtype))
+    return [(reference.pairwise(x.values, y.values, metric), Tout)]
+
+
+class Indices(NamedTuple):
+    """Right if they name distinct keys at the least distances."""
+
+    matrix: np.ndarray
+    least: reference.Truth
+
+    def check(self, indices, *_):
+        self.least.check(np.take_along_axis(self.matrix, indices, 1), "float32")
+        assert all(len(set(row)) == len(row) for row in indices.tolist())
+
+
+def expect_neighbors(queries, keys, k, exclude_self, metric, Tout):
+    ((truth, _),) = expect_pairs(queries, keys, metric, Tout)
+    require(len(keys.shape) == 2 and 1 <= k <= keys.shape[0] - exclude_self)
+    matrix = np.where(np.eye(*truth.value.shape) * exclude_self, np.inf, truth.value)
+    order = np.argsort(matrix, 1)[:, :k]
+    value, size = (np.take_along_axis(item, order, 1) for item in (matrix, truth.size))
+    least = reference.Truth(value, size, truth.tolerance)
+    return [(least, Tout), (Indices(matrix, least), "int64")]
+
+
+RAW_OPS = {
+    "l2_normalize": (lambda draw: draw_l2(draw, False), expect_l2),
+    "l2_normalize_grad": (lambda draw: draw_l2(draw, True), expect_l2),
+    "cross_channel_norm": (lambda draw: draw_cross_channel(draw, False), expect_cross_channel),
+    "cross_channel_norm_grad": (lambda draw: draw_cross_channel(draw, True), expect_cross_channel),
+    "squared_l2_distance": (lambda draw: draw_distance(draw, False), expect_distance),
+    "squared_l2_distance_grad": (lambda draw: draw_distance(draw, True), expect_distance),
+    "l2_distance": (lambda draw: draw_distance(draw, False, root=True), expect_distance),
+    "cosine_similarity": (lambda draw: draw_cosine(draw, False), expect_cosine),
+    "cosine_similarity_grad": (lambda draw: draw_cosine(draw, True), expect_cosine),
+    "pairwise_distance": (lambda draw: draw_points(draw, "matrix"), expect_pairs),
+    "pairwise_pull": (lambda draw: draw_points(draw, "pull"), expect_pairs),
+    "nearest_neighbors": (lambda draw: draw_points(draw, "neighbors"), expect_neighbors),
+}
+
+
+def run(name, call, mode):
+    def is_input(value):
+        return isinstance(value, Array) or (
+            value and isinstance(value, list) and type(value[0]) is Array
+        )
+
+    inputs = {
+        key: tensor(*value) if isinstance(value, Array) else [tensor(*item) for item in value]
+        for key, value in call.items()
+        if is_input(value)
+    }
+
+    def function(inputs):
+        return tf.nest.flatten(getattr(ops, f"normops_{name}")(**call | inputs))
+
+    if mode == "unknown shapes":  # which leaves every check to the kernel
+        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(None, item.dtype), inputs)
+        function = tf.function(function, [specs], autograph=False)
+    elif mode != "eager":
+        function = tf.function(function, autograph=False, jit_compile=mode == "XLA")
+    return function(inputs)
+
+
+def test_every_registered_op_is_listed():
+    registered = {name for name in vars(ops) if re.fullmatch("normops_.*(?<!_fallback)", name)}
+    assert {f"normops_{name}" for name in RAW_OPS} == registered
+
+
+@pytest.mark.parametrize("name", RAW_OPS)
+def test_an_error_or_the_right_answer(name):
+    draw_call, expect = RAW_OPS[name]
+    rng, verdicts = generator(name), set()
+    for _ in range(repeats(150)):
+        draw = Draw(rng)
+        call = draw_call(draw)
+        mode = draw.one_of(["eager"] * 16 + ["unknown shapes", "unknown shapes", "graph", "XLA"])
+        described = {k: (v.shape, v.dtype) if type(v) is Array else v for k, v in call.items()}
+        print(mode, described)  # the last line of a failure's output is its call
+        try:
+            expected = expect(**call)
+        except RefusalError:
+            verdicts.add("refused")
+            with pytest.raises((tf.errors.InvalidArgumentError, ValueError, TypeError)):
+                run(name, call, mode)
+            continue
+        verdicts.add("answered")
+        for result, (truth, dtype) in zip(run(name, call, mode), expected, strict=True):
+            assert result.dtype == dtype
+            truth.check(result.numpy(), dtype)
+    assert verdicts == {"refused", "answered"}
