@@ -19,11 +19,10 @@ test: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
 
-# One test at a time: the largest takes 14 GB.
 stress: export NORMOPS_STRESS = 1
 stress: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
-	$(BIN)/python -m pytest tests/stress $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup tests/stress $(PYTEST_FLAGS)
 
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers

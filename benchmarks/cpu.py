@@ -107,7 +107,7 @@ def save(results: list[Result], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases by name")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--csv", type=Path, help="where to save the timings, for the chart")
     options = parser.parse_args()
     cases = [case for case in all_cases() if re.search(options.only, str(case))]

@@ -20,7 +20,7 @@ class Timing:
     spread: float  # the interquartile range over the rounds, as a share of the median
 
 
-def turn(runner: Runner, seconds: float = 0.02) -> float:
+def turn(runner: Runner, seconds: float = 0.05) -> float:
     """The median call of a short turn.
 
     The first call only warms the caches that the rival before has cooled, unless it is too long for

@@ -75,6 +75,8 @@ struct RowDistance {
   Broadcast broadcast;  // the side that has a single row
   const void* x;
   const void* y;
+
+  Extents extents() const { return {rows, length, 1}; }
 };
 
 // A RowDistance as x - y = sign * (full - other), so that only `other` is ever broadcast.
@@ -105,10 +107,11 @@ struct DistanceGradArgs : RowDistance {
   void* dx;                 // optional
   void* dy;                 // optional
 
+  // Those of the two sides of OrientedRows.
+  void* dfull() const { return broadcast == Broadcast::kX ? dy : dx; }
+  void* dother() const { return broadcast == Broadcast::kX ? dx : dy; }
   // The gradient that is a sum over rows, if one is wanted.
-  void* broadcast_gradient() const {
-    return broadcast == Broadcast::kX ? dx : broadcast == Broadcast::kY ? dy : nullptr;
-  }
+  void* broadcast_gradient() const { return broadcast == Broadcast::kNeither ? nullptr : dother(); }
 };
 
 // The inputs of sum(u * v), where u = x / sqrt(max(sum(x^2), epsilon)) and v is the same of y.

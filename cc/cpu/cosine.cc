@@ -102,12 +102,8 @@ class CosineOp : public OpDefaults<T, 2> {
 void CosinePass(const CosineGradArgs& args, void* out, const ThreadPool& pool) {
   VisitType(args.dtype, [&](auto stored) {
     using T = decltype(stored);
-    if (args.extents.size() > 0) {
-      const CosineRule<Compute<T>> rule(args);
-      Traverse<T>(CosineOp<T>(rule, args, out), args.extents, pool);
-    } else if (out != nullptr) {
-      std::fill_n(static_cast<Compute<T>*>(out), args.extents.vectors(), 0);
-    }
+    const CosineRule<Compute<T>> rule(args);
+    Traverse<T>(CosineOp<T>(rule, args, out), args.extents, pool);
   });
 }
 
@@ -119,10 +115,11 @@ HWY_AFTER_NAMESPACE();
 namespace normops::cpu {
 HWY_EXPORT(CosinePass);
 void Run(const CosineArgs& args, const ThreadPool& pool) {
+  if (args.extents.size() == 0) return Run(IfEmpty(args));
   HWY_DYNAMIC_DISPATCH(CosinePass)({args, nullptr, nullptr, nullptr}, args.out, pool);
 }
 void Run(const CosineGradArgs& args, const ThreadPool& pool) {
-  HWY_DYNAMIC_DISPATCH(CosinePass)(args, nullptr, pool);
+  if (args.extents.size() > 0) HWY_DYNAMIC_DISPATCH(CosinePass)(args, nullptr, pool);
 }
 }  // namespace normops::cpu
 #endif

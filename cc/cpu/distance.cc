@@ -1,6 +1,4 @@
 // out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
-#include <cstring>
-
 #include "cc/core/pair_rules.h"
 #include "cc/cpu/backend.h"
 
@@ -123,8 +121,8 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast, 2 - kBroadcast, kBroa
         dtype_(args.dtype),
         dout_(args.dout),
         ddifference_(static_cast<const T*>(args.ddifference)),
-        dfull_(static_cast<T*>(this->rows_.swapped ? args.dy : args.dx)),
-        dother_(static_cast<T*>(this->rows_.swapped ? args.dx : args.dy)) {}
+        dfull_(static_cast<T*>(args.dfull())),
+        dother_(static_cast<T*>(args.dother())) {}
 
   auto outputs() const {
     if constexpr (kBroadcast) {
@@ -165,11 +163,10 @@ template <template <class, bool> class Op, class Args>
 void TraverseRows(const Args& args, const ThreadPool& pool) {
   VisitType(args.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const Extents extents{args.rows, args.length, 1};
     if (args.broadcast == RowDistance::Broadcast::kNeither) {
-      Traverse<T>(Op<T, false>(args), extents, pool);
+      Traverse<T>(Op<T, false>(args), args.extents(), pool);
     } else {
-      Traverse<T>(Op<T, true>(args), extents, pool);
+      Traverse<T>(Op<T, true>(args), args.extents(), pool);
     }
   });
 }
@@ -191,22 +188,14 @@ namespace normops::cpu {
 
 HWY_EXPORT(Distance);
 void Run(const DistanceArgs& args, const ThreadPool& pool) {
-  if (args.rows == 0) return;
-  if (args.length == 0) {
-    std::memset(args.out, 0, args.rows * SizeOf(args.out_dtype));
-  } else {
-    HWY_DYNAMIC_DISPATCH(Distance)(args, pool);
-  }
+  if (args.extents().size() == 0) return Run(IfEmpty(args));
+  HWY_DYNAMIC_DISPATCH(Distance)(args, pool);
 }
 
 HWY_EXPORT(DistanceGrad);
 void Run(const DistanceGradArgs& args, const ThreadPool& pool) {
-  if (args.length == 0) return;
-  if (args.rows > 0) {
-    HWY_DYNAMIC_DISPATCH(DistanceGrad)(args, pool);
-  } else if (void* sum = args.broadcast_gradient()) {
-    std::memset(sum, 0, args.length * SizeOf(args.dtype));
-  }
+  if (args.extents().size() == 0) return Run(IfEmpty(args));
+  HWY_DYNAMIC_DISPATCH(DistanceGrad)(args, pool);
 }
 
 }  // namespace normops::cpu

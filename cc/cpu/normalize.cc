@@ -61,15 +61,8 @@ class NormalizeOp : public NormalizationOp<T, kScaled, false> {
 };
 
 void Normalize(const NormalizeArgs& args, const ThreadPool& pool) {
-  VisitType(args.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    if (args.extents.size() > 0) {
-      TraverseNormalization<NormalizeOp, T>(args, pool);
-    } else if (args.norm != nullptr) {
-      std::fill_n(static_cast<Compute<T>*>(args.norm), args.extents.vectors(),
-                  args.epsilon.LeastNorm());
-    }
-  });
+  VisitType(args.dtype,
+            [&](auto stored) { TraverseNormalization<NormalizeOp, decltype(stored)>(args, pool); });
 }
 
 }  // namespace
@@ -80,6 +73,7 @@ HWY_AFTER_NAMESPACE();
 namespace normops::cpu {
 HWY_EXPORT(Normalize);
 void Run(const NormalizeArgs& args, const ThreadPool& pool) {
+  if (args.extents.size() == 0) return Run(IfEmpty(args));
   HWY_DYNAMIC_DISPATCH(Normalize)(args, pool);
 }
 }  // namespace normops::cpu

@@ -76,12 +76,7 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled, kScaled> {
 
 void NormalizeGrad(const NormalizeGradArgs& args, const ThreadPool& pool) {
   VisitType(args.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    if (args.extents.size() > 0) {
-      TraverseNormalization<NormalizeGradOp, T>(args, pool);
-    } else if (args.dscale != nullptr) {
-      std::fill_n(static_cast<Compute<T>*>(args.dscale), args.scale_size(), 0);
-    }
+    TraverseNormalization<NormalizeGradOp, decltype(stored)>(args, pool);
   });
 }
 
@@ -93,6 +88,7 @@ HWY_AFTER_NAMESPACE();
 namespace normops::cpu {
 HWY_EXPORT(NormalizeGrad);
 void Run(const NormalizeGradArgs& args, const ThreadPool& pool) {
+  if (args.extents.size() == 0) return Run(IfEmpty(args));
   HWY_DYNAMIC_DISPATCH(NormalizeGrad)(args, pool);
 }
 }  // namespace normops::cpu

@@ -1,7 +1,5 @@
 // Pairwise distances, which keep all that the tile loop gives, and nearest neighbours, which
 // select.
-#include <cstring>
-
 #include "cc/core/nearest.h"
 #include "cc/core/pair_rules.h"
 #include "cc/cpu/backend.h"

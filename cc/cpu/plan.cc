@@ -15,7 +15,6 @@ constexpr int64_t kThreadElements = 32 << 10;
 constexpr int64_t kMaxGroups = 256;
 // Each group keeps its own sums over vectors: this holds them to a small part of the input.
 constexpr int64_t kMinSummedVectors = 64;
-constexpr int64_t kMinStreamedBytes = 8 << 20;
 
 int64_t ColumnLimit(Extents extents, int64_t element_bytes) {
   const int64_t widest = kMaxTileColumns - kMaxLanes;
@@ -58,7 +57,6 @@ Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_
   const bool bulky_sums =
       sums_channels && extents.vectors() < 4 * kMinSummedVectors && extents.axis > kMaxSegment;
   split = segments.parts() > 1 && (uneven || bulky_sums);
-  streams = extents.size() * element_bytes >= kMinStreamedBytes;
 }
 
 }  // namespace normops::cpu

@@ -86,7 +86,6 @@ class Plan {
   // With too few groups to keep the threads busy, each segment is a task of its own: all are
   // reduced first, and then all written.
   bool split;
-  bool streams;  // whether outputs are too large to be worth keeping in cache
 
  private:
   int64_t tile_slabs_;

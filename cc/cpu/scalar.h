@@ -2,7 +2,7 @@
 #ifndef NORMOPS_CPU_SCALAR_H_
 #define NORMOPS_CPU_SCALAR_H_
 
-#include "cc/core/types.h"
+#include "cc/core/empty.h"
 #include "hwy/base.h"
 
 namespace normops {
@@ -33,6 +33,13 @@ Compute<T> LoadScalar(const void* tensor, int64_t i) {
 template <class T>
 void StoreScalar(double value, void* tensor, int64_t i) {
   static_cast<T*>(tensor)[i] = hwy::ConvertScalarTo<T>(static_cast<Compute<T>>(value));
+}
+
+inline void Run(const Fill& fill) {
+  VisitType(fill.dtype, [&](auto stored) {
+    for (int64_t i = 0; i < fill.count; ++i)
+      StoreScalar<decltype(stored)>(fill.value, fill.data, i);
+  });
 }
 
 }  // namespace normops::cpu

@@ -7,6 +7,7 @@
 #endif
 
 #include <array>
+#include <numeric>
 
 #include "cc/cpu/simd-inl.h"
 #include "hwy/cache_control.h"
@@ -21,15 +22,16 @@ class Tensors {
   using Result = typename Op::Result;
   static constexpr int64_t L = kLanes<typename Op::F>;
   static constexpr int64_t kLine = 64 / sizeof(T);
+  // A smaller output is worth more to the next op in cache than streaming it would save.
+  static constexpr size_t kMinStreamedBytes = 8 << 20;
   static constexpr int kStreamBytes = 16;
 
  public:
   // `grain` divides every offset that a whole SIMD vector will be stored at.
   Tensors(const Op& op, const Plan& plan, int64_t grain)
-      : inputs_(op.inputs()),
-        outputs_(op.outputs()),
-        streams_(plan.streams && grain * sizeof(T) % kStreamBytes == 0 &&
-                 L * sizeof(T) >= kStreamBytes) {
+      : inputs_(op.inputs()), outputs_(op.outputs()) {
+    streams_ = plan.extents.size() * sizeof(T) >= kMinStreamedBytes &&
+               std::gcd(grain, L) * sizeof(T) % kStreamBytes == 0;
     for (const T* output : outputs_) {
       // An output that took over an input is in cache already.
       for (const T* input : inputs_) streams_ &= output != input;
@@ -37,7 +39,8 @@ class Tensors {
     }
   }
 
-  // Both ask for four SIMD vectors.
+  // Both ask for four SIMD vectors. Reducing fetches inputs and writing outputs, so that memory is
+  // busy in either phase.
   HWY_INLINE void PrefetchInputs(int64_t offset) const {
     HWY_UNROLL(2)
     for (const T* input : inputs_) PrefetchLines(input, offset);
@@ -50,7 +53,7 @@ class Tensors {
     }
   }
 
-  // Stores evaluate(i) for `count` elements from `offset` on, at least a SIMD vector's worth, and
+  // Stores evaluate(i) for `count` elements from `offset` on, in whole SIMD vectors, and
   // calls add_term(i, its channel term). A ragged run ends with a vector that overlaps the one
   // before, whose term is returned instead; other runs return zero.
   template <class Evaluate, class AddTerm>

@@ -1,5 +1,6 @@
 // cosine = sum(u * v) of the directions u and v of x and y, and its gradient.
 #include "cc/core/pair_rules.h"
+#include "cc/cuda/fill.cuh"
 #include "cc/cuda/traverse.cuh"
 
 namespace normops::cuda {
@@ -58,11 +59,6 @@ struct CosineOp : OpBase<T, 2, 2, T> {
 };
 
 Error CosinePass(const CosineGradArgs& args, void* out, const Device& device) {
-  if (args.extents.size() == 0) {
-    Queue queue(device);
-    queue.Zero(out, args.extents.vectors() * SizeOf(ComputeType(args.dtype)));
-    return queue.error();
-  }
   return VisitType(args.dtype, [&](auto stored) {
     return Traverse(CosineOp<decltype(stored)>(args, out), device);
   });
@@ -71,11 +67,12 @@ Error CosinePass(const CosineGradArgs& args, void* out, const Device& device) {
 }  // namespace
 
 Error Run(const CosineArgs& args, const Device& device) {
+  if (args.extents.size() == 0) return Run(IfEmpty(args), device);
   return CosinePass({args, nullptr, nullptr, nullptr}, args.out, device);
 }
 
 Error Run(const CosineGradArgs& args, const Device& device) {
-  return CosinePass(args, nullptr, device);
+  return args.extents.size() == 0 ? nullptr : CosinePass(args, nullptr, device);
 }
 
 }  // namespace normops::cuda

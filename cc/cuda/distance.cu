@@ -1,5 +1,6 @@
 // out[i] = sum((x[i] - y[i])^2), and its gradient dx = 2 * dout * (x - y) + ddifference = -dy.
 #include "cc/core/pair_rules.h"
+#include "cc/cuda/fill.cuh"
 #include "cc/cuda/traverse.cuh"
 
 namespace normops::cuda {
@@ -13,7 +14,7 @@ struct RowDistanceOp : OpBase<T, kInputs, kOutputs, T> {
 
   explicit RowDistanceOp(const RowDistance& args)
       : rows(args), wide_out(args.out_dtype != args.dtype) {
-    this->extents = {args.rows, args.length, 1};
+    this->extents = args.extents();
     this->inputs[0] = rows.full;
     (rows.broadcasts ? this->operand : this->inputs[1]) = rows.other;
   }
@@ -81,9 +82,8 @@ struct DistanceGradOp : RowDistanceOp<T, 3, 2> {
   explicit DistanceGradOp(const DistanceGradArgs& args)
       : RowDistanceOp<T, 3, 2>(args), dout(args.dout) {
     this->inputs[2] = static_cast<const T*>(args.ddifference);
-    this->outputs[0] = static_cast<T*>(this->rows.swapped ? args.dy : args.dx);
-    (this->operand ? this->operand_gradient : this->outputs[1]) =
-        static_cast<T*>(this->rows.swapped ? args.dx : args.dy);
+    this->outputs[0] = static_cast<T*>(args.dfull());
+    (this->operand ? this->operand_gradient : this->outputs[1]) = static_cast<T*>(args.dother());
   }
 
   NORMOPS_SHARED F Prepare(int64_t row, const F*, bool) const {
@@ -103,22 +103,14 @@ struct DistanceGradOp : RowDistanceOp<T, 3, 2> {
 }  // namespace
 
 Error Run(const DistanceArgs& args, const Device& device) {
-  if (args.rows == 0 || args.length == 0) {
-    Queue queue(device);
-    queue.Zero(args.out, args.rows * SizeOf(args.out_dtype));
-    return queue.error();
-  }
+  if (args.extents().size() == 0) return Run(IfEmpty(args), device);
   return VisitType(args.dtype, [&](auto stored) {
     return Traverse(DistanceOp<decltype(stored)>(args), device);
   });
 }
 
 Error Run(const DistanceGradArgs& args, const Device& device) {
-  if (args.rows == 0 || args.length == 0) {
-    Queue queue(device);
-    if (void* sum = args.broadcast_gradient()) queue.Zero(sum, args.length * SizeOf(args.dtype));
-    return queue.error();
-  }
+  if (args.extents().size() == 0) return Run(IfEmpty(args), device);
   return VisitType(args.dtype, [&](auto stored) {
     using T = decltype(stored);
     return args.broadcast_gradient() ? Traverse(DistanceGradOp<T, true>(args), device)

@@ -1,4 +1,5 @@
 // y = scale * x / d
+#include "cc/cuda/fill.cuh"
 #include "cc/cuda/normalization.cuh"
 
 namespace normops::cuda {
@@ -40,25 +41,12 @@ struct NormalizeOp : NormalizationOp<T, 1> {
   F* norm;
 };
 
-template <class F>
-__global__ void FillKernel(F* data, int64_t count, F value) {
-  const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step)
-    data[i] = value;
-}
-
 }  // namespace
 
 Error Run(const NormalizeArgs& args, const Device& device) {
+  if (args.extents.size() == 0) return Run(IfEmpty(args), device);
   return VisitType(args.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    using F = Compute<T>;
-    if (args.extents.size() > 0) return Traverse(NormalizeOp<T>(args), device);
-    const int64_t norms = args.norm ? args.extents.vectors() : 0;
-    Queue queue(device);
-    queue.Launch(FillKernel<F>, CeilDiv(norms, kMaxThreads), kMaxThreads,
-                 static_cast<F*>(args.norm), norms, static_cast<F>(args.epsilon.LeastNorm()));
-    return queue.error();
+    return Traverse(NormalizeOp<decltype(stored)>(args), device);
   });
 }
 

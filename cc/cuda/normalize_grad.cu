@@ -1,5 +1,6 @@
 // With u = x / d and g = dy * scale:
 //   dx = (g - u * sum(g * u)) / d + dnorm * u,  dscale = the sum over vectors of dy * u
+#include "cc/cuda/fill.cuh"
 #include "cc/cuda/normalization.cuh"
 
 namespace normops::cuda {
@@ -52,11 +53,7 @@ struct NormalizeGradOp : NormalizationOp<T, 2> {
 }  // namespace
 
 Error Run(const NormalizeGradArgs& args, const Device& device) {
-  if (args.extents.size() == 0) {
-    Queue queue(device);
-    queue.Zero(args.dscale, args.scale_size() * SizeOf(ComputeType(args.dtype)));
-    return queue.error();
-  }
+  if (args.extents.size() == 0) return Run(IfEmpty(args), device);
   return VisitType(args.dtype, [&](auto stored) {
     using T = decltype(stored);
     return args.dscale ? Traverse(NormalizeGradOp<T, true>(args), device)

@@ -20,7 +20,10 @@ SANITIZERS = [
     ],
     linkopts = SANITIZERS,
     linkshared = True,
-    local_defines = ["HWY_COMPILE_ONLY_STATIC"],
+    local_defines = [
+        "HWY_COMPILE_ONLY_STATIC",
+        "HWY_HEADER_ONLY",
+    ],
     deps = [
         "//tests:backend_api",
         "@tensorflow//:highway_headers",

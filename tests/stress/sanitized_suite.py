@@ -11,7 +11,7 @@ from backend_checks import (
     check_pull,
     check_root_distance,
 )
-from effort import generator, repeats
+from effort import FULL, generator
 from reference import (
     DTYPES,
     HARD_KINDS,
@@ -40,23 +40,24 @@ def sizes(rng, *limits, product):
 @every_dtype
 def test_along_an_axis(dtype):
     rng = generator(dtype)
-    for _ in range(repeats(20)):
+    for _ in range(80 if FULL else 20):
         shape = sizes(rng, 3000, 70_000, rng.choice([1, 2000]), product=150_000)
         x, skip = normal(shape, dtype), int(rng.integers(2))
-        if shape[1] > 0 and rng.integers(2):
+        if outliers := shape[1] > 0 and rng.integers(2):
             x = with_outliers(x, dtype)
         epsilon, mode = rng.choice([0, 1e-12]), rng.choice(MODES)
         options = {"in_place": bool(rng.integers(2)), "skip": skip}
         check_normalize(x, dtype, epsilon, mode, norm=rng.integers(2), **options)
         scale, omit = [1.5, normal(shape[1], "float32")][rng.integers(2)], ["dx", "dscale", None]
         check_normalize(x, dtype, epsilon, mode, scale=scale, omit=rng.choice(omit), **options)
-        check_cosine(x, normal(shape, dtype, 3), dtype, epsilon, skip)
+        # A tiny vector that epsilon clamps is not rescaled, so its subnormal products are lost.
+        check_cosine(x, normal(shape, dtype, 3), dtype, 0.0 if outliers else epsilon, skip)
 
 
 @every_dtype
 def test_distances_of_rows(dtype):
     rng = generator(dtype)
-    for _ in range(repeats(20)):
+    for _ in range(80 if FULL else 20):
         rows, length = sizes(rng, 20_000, 70_000, product=150_000)
         shapes = [(rng.choice([rows, rows, 1]), length) for _ in "xy"]
         x, y = (normal(shape, dtype, seed, 0.25) for seed, shape in enumerate(shapes))
@@ -70,7 +71,7 @@ def test_distances_of_rows(dtype):
 @every_dtype
 def test_pairs_of_points(dtype):
     rng = generator(dtype)
-    for _ in range(repeats(20)):
+    for _ in range(80 if FULL else 20):
         batch, n, m, length = sizes(rng, 3, 1500, 5000, 1200, product=500_000)
         kind, metric = rng.choice(HARD_KINDS), rng.choice(METRICS)
         shapes = [(batch, n, length), (batch, m, length)]

@@ -4,13 +4,20 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
-from effort import FULL, full_only
+from effort import FULL
 from harness import run_python, tensor, with_gradients
 from reference import normal
 
 import tf_normops
 
 PAST_INT32 = 2**31 + 2**11
+
+
+def large(test):
+    """Up to 14 GB, so one at a time."""
+    return pytest.mark.xdist_group("large")(
+        pytest.mark.skipif(not FULL, reason="`make stress` runs it")(test)
+    )
 
 
 def ends(flat_or_not):
@@ -25,7 +32,7 @@ def twos_then_fours(shape):
     return tf.reshape(tf.concat(filled, 0), tf.constant(shape, tf.int64))
 
 
-@full_only
+@large
 @pytest.mark.parametrize(
     ("shape", "first", "last"),
     [
@@ -37,7 +44,6 @@ def twos_then_fours(shape):
     ids=["rows", "short rows", "columns", "one vector"],
 )
 def test_normalization_past_two_to_the_31_elements(shape, first, last):
-    """It takes 13 GB."""
     x = twos_then_fours(shape)
     y = ends(tf_normops.cross_channel_norm(x, 1000.0, 1))
     np.testing.assert_allclose(y, 1000 * np.repeat([first, last], 512), 1e-3)
@@ -47,7 +53,7 @@ def test_normalization_past_two_to_the_31_elements(shape, first, last):
     np.testing.assert_allclose(ends(dx), y, 2e-3)
 
 
-@full_only
+@large
 def test_distance_and_cosine_past_two_to_the_31_elements():
     x = twos_then_fours((PAST_INT32 // 1024, 1024))
     row = tensor(np.resize([0, 2], (1, 1024)), "float16")
@@ -61,7 +67,7 @@ def test_distance_and_cosine_past_two_to_the_31_elements():
     assert (distance, index) == (32, len(x) - 1)
 
 
-@full_only
+@large
 def test_more_than_two_to_the_31_distances():
     x = normal((46_342, 2), "float32")
     matrix = tf_normops.pairwise_distance(tensor(x, "float32"))
@@ -119,7 +125,7 @@ for function in (tf_normops.pairwise_distance, compiled):
 
 
 def call_every_kernel(times):
-    """Thirteen kernels a time, in threads, with outliers, and an error."""
+    """Every kernel, with threads and outliers. No errors: TensorFlow leaks with each of its own."""
     x = tensor(reference.with_outliers(normal((24, 40), "float32"), "float32"), "float32")
     large = tf.tile(x, [80, 1])
 
@@ -138,8 +144,6 @@ def call_every_kernel(times):
         step(x), compiled(x), tf_normops.l2_normalize(x)
         if time % 100 == 0:
             with_gradients(everything, [x], None)
-            with pytest.raises(tf.errors.InvalidArgumentError):
-                tf_normops._library.ops.normops_l2_distance(x, large, tf.float32)
         yield
 
 
@@ -147,7 +151,7 @@ def test_memory_does_not_grow():
     calls = 100_000 if FULL else 5000
     grown = run_python(
         f"""
-        import ctypes, gc, itertools, test_limits
+        import ctypes, gc, itertools, sys, test_limits
 
         class Usage(ctypes.Structure):  # glibc's mallinfo2
             _fields_ = [("fields", ctypes.c_size_t * 10)]
@@ -156,6 +160,7 @@ def test_memory_does_not_grow():
             for _ in itertools.islice(steps, calls):
                 pass
             gc.collect()
+            sys._clear_type_cache()  # which takes thousands of calls to fill
             usage = ctypes.CFUNCTYPE(Usage)(("mallinfo2", ctypes.CDLL(None)))().fields
             return usage[4] + usage[7]  # mapped, and in the heap
 

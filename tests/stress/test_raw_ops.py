@@ -3,6 +3,7 @@
 NumPy decides what each call must give: the right answer, or else a refusal.
 """
 
+import contextlib
 import math
 import re
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
-from effort import generator, repeats
+from effort import FULL, generator
 from harness import tensor
 from reference import DTYPES, METRICS, MODES, compute_dtype
 
@@ -305,7 +306,7 @@ def test_every_registered_op_is_listed():
 def test_an_error_or_the_right_answer(name):
     draw_call, expect = RAW_OPS[name]
     rng, verdicts = generator(name), set()
-    for _ in range(repeats(150)):
+    for _ in range(3000 if FULL else 150):
         draw = Draw(rng)
         call = draw_call(draw)
         mode = draw.one_of(["eager"] * 16 + ["unknown shapes", "unknown shapes", "graph", "XLA"])
@@ -315,8 +316,9 @@ def test_an_error_or_the_right_answer(name):
             expected = expect(**call)
         except RefusalError:
             verdicts.add("refused")
-            with pytest.raises((tf.errors.InvalidArgumentError, ValueError, TypeError)):
-                run(name, call, mode)
+            with contextlib.suppress(tf.errors.InvalidArgumentError, ValueError, TypeError):
+                # Eagerly, TensorFlow does not run an op of which no output is asked.
+                assert run(name, call, mode) == [], "this should have been refused"
             continue
         verdicts.add("answered")
         for result, (truth, dtype) in zip(run(name, call, mode), expected, strict=True):

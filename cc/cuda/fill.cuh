@@ -1,0 +1,32 @@
+// The outputs of an op whose input is empty.
+#ifndef NORMOPS_CUDA_FILL_CUH_
+#define NORMOPS_CUDA_FILL_CUH_
+
+#include "cc/core/empty.h"
+#include "cc/cuda/plan.h"
+#include "cc/cuda/runtime.cuh"
+
+namespace normops::cuda {
+
+template <class F>
+__global__ void FillKernel(void* data, int64_t count, double value) {
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
+    static_cast<F*>(data)[i] = value;
+  }
+}
+
+inline Error Run(const Fill& fill, const Device& device) {
+  Queue queue(device);
+  if (fill.value == 0) {
+    queue.Zero(fill.data, fill.count * SizeOf(fill.dtype));
+  } else {
+    queue.Launch(fill.dtype == DType::kFloat64 ? FillKernel<double> : FillKernel<float>,
+                 CeilDiv(fill.count, kMaxThreads), kMaxThreads, fill.data, fill.count, fill.value);
+  }
+  return queue.error();
+}
+
+}  // namespace normops::cuda
+
+#endif  // NORMOPS_CUDA_FILL_CUH_
