@@ -27,7 +27,7 @@ stress: build
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.cpu --csv build/timings.csv $(BENCH_FLAGS)
-	$(BIN)/python -m benchmarks.chart build/timings.csv build/speed.svg
+	$(BIN)/python -m benchmarks.summary build/timings.csv build/speed.svg
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.pairwise

@@ -3,14 +3,13 @@
 import argparse
 import csv
 import re
-import statistics
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import OPS, Case, all_cases
+from benchmarks.cases import Case, all_cases
 from benchmarks.rivals import Process, Rival, Samples, sample
 from benchmarks.timing import THREADS, Timing, take_turns
 
@@ -78,28 +77,13 @@ def row(result: Result) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def summarize(results: list[Result]) -> None:
-    print("\nSpeed-up: the geometric mean over the cases, and in brackets the least.\n")
-    print(f"| Op | Pass | {' | '.join(PEERS)} | fastest peer |\n|---|---|{'--:|' * 7}")
-    for backward, name in PASSES.items():
-        for op in (*OPS, "all"):
-            chosen = [r for r in results if op in (r.case.op, "all") and r.backward == backward]
-            cells = []
-            for peers in [*((peer,) for peer in PEERS), PEERS]:
-                ratios = [r.speedup(*peers) for r in chosen if r.timings.keys() & set(peers)]
-                mean = ratios and statistics.geometric_mean(ratios)
-                cells.append(f"{mean:.1f} ({min(ratios):.2f})" if ratios else "")
-            if chosen:
-                print(f"| {op} | {name} | {' | '.join(cells)} |")
-
-
 def save(results: list[Result], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["case", "op", "pass", "bytes", "column", "seconds", "spread"])
+        writer.writerow(["case", "pass", "column", "seconds", "spread"])
         for r in results:
-            case = [r.case, r.case.op, PASSES[r.backward], r.case.bytes]
+            case = [r.case, PASSES[r.backward]]
             for column, timing in r.timings.items():
                 writer.writerow([*case, column, f"{timing.median:.3e}", f"{timing.spread:.2f}"])
 
@@ -108,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases by name")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--csv", type=Path, help="where to save the timings, for the chart")
+    parser.add_argument("--csv", type=Path, help="where to save the timings, for summary.py")
     options = parser.parse_args()
     cases = [case for case in all_cases() if re.search(options.only, str(case))]
     if not cases or options.rounds < 2:
@@ -124,7 +108,6 @@ def main() -> None:
         for backward in PASSES:
             results.append(measure(case, backward, rivals, truths, options.rounds))
             print(row(results[-1]), flush=True)
-    summarize(results)
     if options.csv:
         save(results, options.csv)
 

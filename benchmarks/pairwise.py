@@ -14,7 +14,6 @@ import tf_normops
 from benchmarks.pairwise_formulas import cubic_semihard, expansion
 from benchmarks.timing import Runner, interleaved
 
-ROUNDS = 11
 LENGTHS = (3, 128, 768, 4096)
 K = 10
 
@@ -28,11 +27,13 @@ def clustered(x: np.ndarray) -> tf.Tensor:
     return tf.constant(np.resize(np.float32([100, -100]), (len(x), 1)) + x / 100)
 
 
-def report(case: str, runners: dict[str, Runner], ill_conditioned: Runner | None = None) -> None:
+def report(
+    case: str, rounds: int, runners: dict[str, Runner], ill_conditioned: Runner | None = None
+) -> None:
     expected = np.asarray(runners["ours"]())
     for name, runner in runners.items():
         np.testing.assert_allclose(np.asarray(runner()), expected, 1e-3, 5e-3, err_msg=name)
-    timings = interleaved(runners | ({"ill": ill_conditioned} if ill_conditioned else {}), ROUNDS)
+    timings = interleaved(runners | ({"ill": ill_conditioned} if ill_conditioned else {}), rounds)
     ours = timings["ours"].median
     cells = [
         f"{timings[n].median * 1e3:.1f}" if n in timings else ""
@@ -58,7 +59,9 @@ def matrix(length: int) -> None:
         "torch": lambda: torch.cdist(torch.from_numpy(x), torch.from_numpy(y)),
         "stock": lambda: stock(*tensors),
     }
-    report(f"2048x2048 matrix, D = {length}", runners, lambda: tf_normops.pairwise_distance(*hard))
+    report(
+        f"2048x2048 matrix, D = {length}", 21, runners, lambda: tf_normops.pairwise_distance(*hard)
+    )
 
 
 def search(queries: int, keys: int, length: int) -> None:
@@ -76,7 +79,7 @@ def search(queries: int, keys: int, length: int) -> None:
         "stock": lambda: stock(*tensors),
     }
     case = f"{K} nearest of {keys} for {queries}, D = {length}"
-    report(case, runners, lambda: tf_normops.nearest_neighbors(*hard, K))
+    report(case, 9, runners, lambda: tf_normops.nearest_neighbors(*hard, K))
 
 
 def semihard() -> None:
@@ -90,7 +93,7 @@ def semihard() -> None:
         "ours": lambda: gradient(tf_normops.losses.triplet_semihard_loss, labels, x),
         "stock": lambda: gradient(cubic_semihard, labels, x),
     }
-    report("semi-hard loss with gradient, batch 256", runners)
+    report("semi-hard loss with gradient, batch 256", 21, runners)
 
 
 def main() -> None:

@@ -162,6 +162,26 @@ def test_neighbors_from_stock_ops_rank_alike(count, k, jit_compile):
     np.testing.assert_allclose(stock[0], distances, 1e-6)
 
 
+@pytest.mark.parametrize("batched", [(0,), (1,), (0, 1)])
+def test_a_search_in_blocks_can_be_vectorized_and_differentiated(batched):
+    def search(i):
+        sides = [tf.gather(s, i) if n in batched else s[0] for n, s in enumerate(inputs)]
+        return nearest_neighbors(*sides, 2)[0]
+
+    inputs = [tensor(normal((2, rows, 3), "float64", rows), "float64") for rows in (4, 1100)]
+    results = []
+    for run in (
+        lambda: tf.vectorized_map(search, tf.range(2), fallback_to_while_loop=False),
+        lambda: tf.stack([search(i) for i in range(2)]),
+    ):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            found = run()
+        results.append([found, *map(tf.convert_to_tensor, tape.gradient(found, inputs))])
+    for mapped, looped in zip(*results, strict=True):
+        np.testing.assert_allclose(mapped, looped, 1e-10, 1e-12)
+
+
 def test_stock_ops_refuse_too_few_keys_at_run_time():
     search = tf.function(lambda x: nearest_neighbors(x, None, 3), [tf.TensorSpec([None, 2])])
     with tf_normops.portable(), pytest.raises(tf.errors.InvalidArgumentError, match="k is 3"):

@@ -7,16 +7,32 @@
 
 namespace normops::cpu {
 
+void TaskQueue::Claim() {
+  for (; !empty(); ++drained_) {
+    Range& range = ranges_[(own_ + drained_) % ranges_.size()];
+    task_ = range.next.fetch_add(1, std::memory_order_relaxed);
+    if (task_ < range.end) return;
+  }
+}
+
 void RunWorkers(const ThreadPool& pool, int threads, int64_t tasks,
                 const std::function<void(TaskQueue&)>& work) {
   struct Progress {
-    std::atomic<int64_t> claimed{0}, finished{0};
+    explicit Progress(int64_t workers) : ranges(workers) {}
+
+    std::vector<TaskQueue::Range> ranges;
+    std::atomic<int64_t> finished{0};
     std::atomic<bool> out_of_memory{false};
   };
+  const int64_t workers = std::min<int64_t>(threads, tasks);
   // A helper that wakes after the loop has ended finds no task, and so touches only `progress`.
-  const auto progress = std::make_shared<Progress>();
-  const auto take_part = [progress, tasks, threads, work = &work] {
-    TaskQueue queue(progress->claimed, tasks, threads);
+  const auto progress = std::make_shared<Progress>(workers);
+  for (int64_t i = 0; i < workers; ++i) {
+    progress->ranges[i].next = tasks * i / workers;
+    progress->ranges[i].end = tasks * (i + 1) / workers;
+  }
+  const auto take_part = [progress, work = &work](int64_t worker) {
+    TaskQueue queue(progress->ranges, worker);
     if (queue.empty()) return;
     try {
       (*work)(queue);
@@ -27,13 +43,11 @@ void RunWorkers(const ThreadPool& pool, int threads, int64_t tasks,
     progress->finished.fetch_add(queue.finished(), std::memory_order_release);
   };
   try {
-    for (int64_t helper = 1; helper < std::min<int64_t>(threads, tasks); ++helper) {
-      pool.schedule(take_part);
-    }
+    for (int64_t i = 1; i < workers; ++i) pool.schedule([take_part, i] { take_part(i); });
   } catch (const std::bad_alloc&) {
     // Leaving now would pull `work` from under the helpers so far. The loop needs no more of them.
   }
-  take_part();
+  take_part(0);
   while (progress->finished.load(std::memory_order_acquire) < tasks) std::this_thread::yield();
   if (progress->out_of_memory) throw std::bad_alloc();
 }

@@ -2,10 +2,10 @@
 #ifndef NORMOPS_CPU_THREAD_POOL_H_
 #define NORMOPS_CPU_THREAD_POOL_H_
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 namespace normops::cpu {
 
@@ -17,34 +17,33 @@ struct ThreadPool {
 
 // One thread's view of the tasks of a parallel loop.
 //
-// It claims a share of what is left at a time. So threads mostly work far apart, on long runs of
-// memory and on huge pages of their own, and still finish together.
+// Each thread begins on a range of its own, and then helps with the others. So threads work far
+// apart, on long runs of memory, and the caller meets the same part of a tensor in every op, which
+// may still be in its cache.
 class TaskQueue {
  public:
-  TaskQueue(std::atomic<int64_t>& next, int64_t tasks, int threads)
-      : next_(next), tasks_(tasks), threads_(threads) {
-    Claim();
-  }
+  struct alignas(64) Range {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
-  bool empty() const { return task_ >= tasks_; }
+  TaskQueue(std::vector<Range>& ranges, size_t own) : ranges_(ranges), own_(own) { Claim(); }
+
+  bool empty() const { return drained_ == ranges_.size(); }
   int64_t front() const { return task_; }
   void pop() {
     ++finished_;
-    if (++task_ == end_) Claim();
+    Claim();
   }
   int64_t finished() const { return finished_; }
 
  private:
-  void Claim() {
-    const int64_t left = tasks_ - next_.load(std::memory_order_relaxed);
-    const int64_t share = std::max<int64_t>(left / (2 * threads_), 1);
-    task_ = next_.fetch_add(share, std::memory_order_relaxed);
-    end_ = task_ + share;
-  }
+  void Claim();
 
-  std::atomic<int64_t>& next_;
-  const int64_t tasks_, threads_;
-  int64_t task_, end_, finished_ = 0;
+  std::vector<Range>& ranges_;
+  const size_t own_;
+  size_t drained_ = 0;
+  int64_t task_ = 0, finished_ = 0;
 };
 
 // Runs `work` on up to `threads` threads, the caller among them; each must drain its queue.

@@ -29,8 +29,9 @@ def _first_above(rows: tf.Tensor, values: tf.Tensor, row_starts: tf.Tensor) -> t
     """
 
     def halve(before: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        probe = before + left // 2
-        return tf.where(_take(rows, probe) <= values, probe, before), left - left // 2
+        half = left // 2
+        # A product, because tf.where would branch unpredictably.
+        return before + half * tf.cast(_take(rows, before + half) <= values, tf.int64), left - half
 
     start = tf.zeros_like(values, tf.int64) + (row_starts - 1), tf.shape(rows, tf.int64)[1]
     return tf.while_loop(lambda _, left: left > 1, halve, start, maximum_iterations=32)[0] + 1
