@@ -200,7 +200,8 @@ def nearest_neighbors(
         own = tf.cast(tf.equal(indices, tf.range(tf.shape(indices)[0])[:, None]), tf.int32)
         indices = tf.where(tf.cumsum(own, 1)[:, :-1] > 0, indices[:, 1:], indices[:, :-1])
     if matrix is None:
-        found = tf.gather_nd(keys, indices[..., None])  # tf.gather's gradient would be sparse
+        # The reshape makes the gradient of the keys dense, as the kernel's is.
+        found = tf.gather(tf.reshape(keys, tf.shape(keys)), indices)
         distances = pairwise_distance(queries[:, None], found, metric)[:, 0]
     else:
         distances = tf.gather(matrix, indices, batch_dims=1)
