@@ -20,6 +20,16 @@ class Timing:
     spread: float  # the interquartile range over the rounds, as a share of the median
 
 
+def wait_until_idle() -> None:
+    """Pools spin after their work, ONNX Runtime's for 60 ms, taking a core from the next rival."""
+    for _ in range(500):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+    raise RuntimeError("a thread is still spinning after 5 s; is OMP_WAIT_POLICY set to active?")
+
+
 def turn(runner: Runner, seconds: float = 0.05) -> float:
     """The median call of a short turn.
 
@@ -32,11 +42,12 @@ def turn(runner: Runner, seconds: float = 0.05) -> float:
         runner()
         return time.perf_counter() - start
 
-    if (first := once()) > 0.1:
-        return first
-    end, calls = time.perf_counter() + seconds, [once()]
-    while time.perf_counter() < end:
-        calls.append(once())
+    calls = [once()]
+    if calls[0] < 0.1:
+        end, calls = time.perf_counter() + seconds, [once()]
+        while time.perf_counter() < end:
+            calls.append(once())
+    wait_until_idle()
     return statistics.median(calls)
 
 
@@ -57,4 +68,5 @@ def interleaved(runners: dict[str, Runner], rounds: int) -> dict[str, Timing]:
     """The same for rivals in this process, after a call of each that may trace or compile."""
     for runner in runners.values():
         runner()
+    wait_until_idle()
     return take_turns({name: lambda r=runner: turn(r) for name, runner in runners.items()}, rounds)

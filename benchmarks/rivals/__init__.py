@@ -6,7 +6,6 @@ might write the op, and `to_numpy(tensor)`. A formulation returns the output and
 
 import importlib
 import multiprocessing
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case
-from benchmarks.timing import Runner, turn
+from benchmarks.timing import Runner, turn, wait_until_idle
 
 Samples = list[np.ndarray]
 
@@ -32,10 +31,12 @@ def _prepare(module_name: str, case: Case, backward: bool) -> dict[str, Samples]
     for column, formulations in module.formulations(case, backward).items():
         trials = formulations * 2 if len(formulations) > 1 else []
         _runners[column] = min(trials, key=turn, default=formulations[0])
-    return {
+    samples = {
         column: [sample(module.to_numpy(result)) for result in runner()]
         for column, runner in _runners.items()
     }
+    wait_until_idle()
+    return samples
 
 
 def _turn(column: str) -> float:
@@ -60,6 +61,4 @@ class Rival(Process):
         return self.call(_prepare, self._module_name, case, backward)
 
     def turn(self, column: str) -> float:
-        seconds = self.call(_turn, column)
-        time.sleep(0.01)  # until its threads have stopped spinning
-        return seconds
+        return self.call(_turn, column)
