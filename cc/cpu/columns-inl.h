@@ -106,7 +106,15 @@ class Columns {
     };
     Sums* recent = recent_;
     int64_t column = 0;
-    HWY_UNROLL(2)
+    const Tensors<Op> tensors = tensors_;
+    for (; column + 4 * L <= tile.columns; column += 4 * L) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < 4; ++i) {
+        // The next channels begin far away, where the processor would not look by itself.
+        tensors.PrefetchInputs(offset + (kDepth + i) * stride + column);
+        add(column + i * L, *recent++);
+      }
+    }
     for (; column + L <= tile.columns; column += L) add(column, *recent++);
     if (column < tile.columns) add(tile.columns - L, *recent);
   }

@@ -57,6 +57,47 @@ HWY_NOINLINE void SumRuns(F* from, int64_t runs, int64_t length, F* HWY_RESTRICT
   }
 }
 
+// Rows of three, the coordinates of points and the colours of pixels, never go through scratch.
+// Three vectors hold as many rows as one has lanes.
+template <class F>
+class Triples {
+  static constexpr Tag<F> d{};
+  static constexpr int64_t L = kLanes<F>;
+
+ public:
+  // As 3 and L have no common factor, no two vectors hold one coordinate in the same lane.
+  HWY_INLINE static Vec<F> Sum(Vec<F> a, Vec<F> b, Vec<F> c) {
+    const auto coordinate = [&](int k) HWY_ATTR {
+      const auto lies_in = [&](int vector) HWY_ATTR {
+        return hn::RebindMask(d, hn::Eq(Lanes([&](int i) { return (vector * L + i) % 3; }),
+                                        Lanes([&](int) { return k; })));
+      };
+      const Vec<F> mixed = hn::IfThenElse(lies_in(0), a, hn::IfThenElse(lies_in(1), b, c));
+      return Pick(mixed, [&](int row) { return (3 * row + k) % L; });
+    };
+    return hn::Add(hn::Add(coordinate(0), coordinate(1)), coordinate(2));
+  }
+
+  // Each row's value, at the row's elements in one of the three vectors.
+  HWY_INLINE static Vec<F> Spread(Vec<F> values, int vector) {
+    return Pick(values, [&](int i) { return (vector * L + i) / 3; });
+  }
+
+ private:
+  // These fold to constants.
+  template <class Value>
+  HWY_INLINE static auto Lanes(Value value) {
+    HWY_ALIGN hwy::MakeSigned<F> lanes[L];
+    HWY_UNROLL(16)
+    for (int i = 0; i < L; ++i) lanes[i] = value(i);
+    return hn::Load(hn::RebindToSigned<Tag<F>>(), lanes);
+  }
+  template <class Source>
+  HWY_INLINE static Vec<F> Pick(Vec<F> v, Source source) {
+    return hn::TableLookupLanes(v, hn::IndicesFromVec(d, Lanes(source)));
+  }
+};
+
 // Adds the four quarters of each slab, the last ones padded with zeros to `quarter` elements.
 template <class F>
 HWY_INLINE void AddQuarters(const F* from, int64_t slabs, int64_t slab, int64_t quarter,

@@ -30,6 +30,7 @@ class Packed {
  public:
   Packed(const Op& op, const Plan& plan)
       : tensors_(op, plan, plan.grain()),
+        axis_(plan.extents.axis),
         inner_(plan.extents.inner),
         chunk_(plan.extents.slab() <= kPackedElements
                    ? plan.extents.axis
@@ -38,6 +39,7 @@ class Packed {
 
   HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
     const Tensors<Op> tensors = tensors_;
+    if (HasTriples(tile)) return ReduceTriples(op, tile, sums);
     const Planes<F> terms{planes_, kStride};
     double totals[Op::kSums][kMinRun];
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
@@ -73,6 +75,7 @@ class Packed {
 
   HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) {
     const Tensors<Op> tensors = tensors_;
+    if (HasTriples(tile)) return WriteTriples(op, tile, factors, channel_sums);
     const Planes<F> spread{planes_, kStride};
     for (int k = 0; k < Op::kFactors; ++k) {
       if (inner_ == 1) {
@@ -111,6 +114,57 @@ class Packed {
   }
 
  private:
+  // All tiles of rows of three do, but for a ragged last one.
+  bool HasTriples(const Tile& tile) const {
+    return inner_ == 1 && axis_ == 3 && tile.slabs % (2 * L) == 0;
+  }
+
+  HWY_INLINE void ReduceTriples(const Op op, const Tile tile, Planes<F> sums) {
+    const Tensors<Op> tensors = tensors_;
+    const F* operand = SpreadOperand(op, tile, 0, 3);
+    for (int64_t row = 0; row < tile.slabs; row += L) {
+      const int64_t offset = tile.offset + 3 * row;
+      tensors.PrefetchInputs(offset + 3 * tile.slabs);
+      const auto terms = [&](int64_t i) HWY_ATTR {
+        return op.Accumulate(Whole{offset + i}, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
+      };
+      const auto a = terms(0), b = terms(L), c = terms(2 * L);
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kSums; ++k) Store(Triples<F>::Sum(a[k], b[k], c[k]), sums[k] + row);
+    }
+  }
+
+  HWY_INLINE int64_t WriteTriples(const Op op, const Tile tile, Planes<F> factors,
+                                  F* channel_sums) {
+    const Tensors<Op> tensors = tensors_;
+    const F* operand = SpreadOperand(op, tile, 0, 3);
+    auto terms = Vecs<F, 3>::Zero();
+    // Six vectors at a time, since they are stored in pairs.
+    for (int64_t row = 0; row < tile.slabs; row += 2 * L) {
+      const int64_t offset = tile.offset + 3 * row;
+      const auto evaluate = [&](int v) HWY_ATTR {
+        auto spread = LoadPlanes<Op::kFactors>(factors, row + v / 3 * L);
+        HWY_UNROLL(12)
+        for (int k = 0; k < Op::kFactors; ++k) spread[k] = Triples<F>::Spread(spread[k], v % 3);
+        const auto result = op.Evaluate(Whole{offset + v * L}, Operand(operand, v % 3 * L), spread);
+        if (Op::kSumsChannels) terms[v % 3] = hn::Add(terms[v % 3], result[result.kSize - 1]);
+        return result;
+      };
+      HWY_UNROLL(3)
+      for (int v = 0; v < 6; v += 2) {
+        if (v != 2) tensors.PrefetchOutputs(offset + v * L + 3 * tile.slabs);
+        const auto first = evaluate(v), second = evaluate(v + 1);
+        tensors.Store(offset + v * L, first, second);
+      }
+    }
+    if (Op::kSumsChannels && channel_sums != nullptr) {
+      HWY_UNROLL(3)
+      for (int v = 0; v < 3; ++v) Store(terms[v], planes_ + v * L);
+      AddChannelTerms(planes_, L, 3, channel_sums);
+    }
+    return 1;
+  }
+
   // The op's channel operand, with a value for each element of the chunk.
   const F* SpreadOperand(const Op& op, const Tile& tile, int64_t first, int64_t channels) {
     if constexpr (Op::kReadsChannels) {
@@ -138,7 +192,7 @@ class Packed {
   }
 
   const Tensors<Op> tensors_;
-  const int64_t inner_, chunk_;
+  const int64_t axis_, inner_, chunk_;
   const RunFiller<F> fill_runs_;
   const void* operand_source_ = nullptr;
   int64_t operand_channels_ = 0;

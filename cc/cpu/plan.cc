@@ -44,7 +44,9 @@ Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_
   tile_slabs_ = columns_.parts() > 1
                     ? 1
                     : std::clamp<int64_t>(capacity / extents.slab(), 1, kMaxTileVectors / width);
-  if (tile_slabs_ > kMaxLanes) tile_slabs_ -= tile_slabs_ % kMaxLanes;
+  // Whole SIMD vectors of slabs; for very short ones, whole pairs of them.
+  const int64_t slab_step = tile_slabs_ > 8 * kMaxLanes ? 2 * kMaxLanes : kMaxLanes;
+  if (tile_slabs_ > slab_step) tile_slabs_ -= tile_slabs_ % slab_step;
   tiles = CeilDiv(extents.outer, tile_slabs_) * columns_.parts();
 
   int64_t group_count = std::min(extents.size() / kTaskElements, kMaxGroups);
