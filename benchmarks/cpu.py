@@ -15,7 +15,8 @@ from benchmarks.timing import THREADS, Timing, take_turns
 
 OURS = ("ours eager", "ours graph", "ours XLA")
 PEERS = ("TF eager", "TF graph", "TF XLA", "torch", "torch.compile", "ONNX Runtime")
-COLUMNS = (*OURS, *PEERS, "copy")
+CONTROLS = ("copy", "ReLU")
+COLUMNS = (*OURS, *PEERS, *CONTROLS)
 PASSES = {False: "forward", True: "with backward"}
 
 # How far ours may be from the stock formula in float64, as a share of the result's size.
@@ -59,7 +60,7 @@ def measure(
     for rival in rivals:
         for column, results in rival.prepare(case, backward).items():
             turns[column] = partial(rival.turn, column)
-            found = 0 if column == "copy" else error(results, truths if backward else truths[:1])
+            found = 0 if column in CONTROLS else error(results, truths if backward else truths[:1])
             if column in OURS and found > TOLERANCES[case.dtype]:
                 raise AssertionError(f"{case}: {column} is off by {found:.1e}")
             if found > PEER_TOLERANCE:

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 import matplotlib.pyplot as plt
 
 from benchmarks.cases import ITEM_BYTES, OPS, Case, all_cases
-from benchmarks.cpu import OURS, PASSES, PEERS
+from benchmarks.cpu import CONTROLS, OURS, PASSES, PEERS
 
 FASTEST = "fastest peer"
 MIB = 2**20
@@ -61,16 +61,21 @@ def kind(case: Case) -> str:
 
 def by_kind(passes: dict[str, Ratios]) -> None:
     print("\nThe geometric mean and the worst; a case is lost if a peer is over 5 % faster.\n")
-    columns = ["cases", "fastest peer / ours", "lost", "ours / copy"]
+    columns = ["cases", "fastest peer / ours", "lost", "ours / copy", "ours / ReLU"]
+    columns.append("fastest peer / ReLU")
     print(f"| Input | Pass | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     for pass_name, ratios in passes.items():
         kinds = defaultdict(list)
-        for case in sorted(ratios, key=lambda case: (case.bytes >= 4 * MIB, kind(case))):
+        for case in sorted(ratios, key=lambda case: (case.bytes >= MIB, kind(case))):
             kinds[kind(case)].append(ratios[case])
-        for name, found in kinds.items():
-            peers, copies = [r[FASTEST] for r in found], [1 / r["copy"] for r in found]
+        for name, found in [*kinds.items(), ("all", list(ratios.values()))]:
+            peers = [r[FASTEST] for r in found]
             lost = sum(ratio < 1 / 1.05 for ratio in peers)
-            cells = [len(found), mean_and(min(peers), peers), lost, mean_and(max(copies), copies)]
+            cells = [len(found), mean_and(min(peers), peers), lost]
+            for control in CONTROLS:
+                over_control = [1 / r[control] for r in found]
+                cells.append(mean_and(max(over_control), over_control))
+            cells.append(f"{geometric_mean(r[FASTEST] / r['ReLU'] for r in found):.1f}")
             print(f"| {name} | {pass_name} | {' | '.join(map(str, cells))} |")
 
 

@@ -1,4 +1,4 @@
-"""tf_normops, and a threaded copy as the measure of what memory allows."""
+"""tf_normops, and two controls that show what memory and TensorFlow allow."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,14 @@ def copy(x: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.Snapshot(input=x)
 
 
+def relu(case: Case, backward: bool) -> list[Runner]:
+    """An op and a gradient op that move a normalisation's bytes, and do next to nothing to them."""
+    arguments = [tf.random.normal([case.bytes // 4]) for _ in range(2)]
+    modes = in_each_mode(step(tf.nn.relu, backward), arguments, "")
+    return [runner for (runner,) in modes.values()]
+
+
 def formulations(case: Case, backward: bool) -> dict[str, list[Runner]]:
     arguments = tensors(case)
     columns = in_each_mode(step(function(case), backward), arguments, "ours")
-    return columns | {"copy": [lambda: [copy(arguments[1])]]}
+    return columns | {"copy": [lambda: [copy(arguments[1])]], "ReLU": relu(case, backward)}
