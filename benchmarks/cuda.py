@@ -1,31 +1,39 @@
 """The CUDA kernels beside PyTorch and a device-to-device copy. tests/cuda/gpu_check.py runs it."""
 
 import math
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
 import torch._functorch.config
 from binding import Library, distance_fields, normalization_fields
 
+from benchmarks.cuda_timing import device_of, launcher, milliseconds
+
 Tensors = tuple[torch.Tensor, ...]
 
-# As (outer, axis, inner). All but the last are far larger than the L2 cache.
+# As (outer, axis, inner). All but the last two are far larger than the L2 cache.
 CASES = [
     ("l2_normalize", (262144, 768, 1)),
     ("l2_normalize", (1048576, 128, 1)),
+    ("l2_normalize", (2097152, 101, 1)),
     ("l2_normalize", (33554432, 3, 1)),
     ("l2_normalize", (16, 8388608, 1)),
     ("l2_normalize", (4096, 16384, 3)),
     ("squared_l2_distance", (262144, 768, 1)),
+    ("cosine_similarity", (262144, 768, 1)),
     ("cross_channel_norm", (256 * 1444, 512, 1)),
     ("cross_channel_norm", (256, 512, 1444)),
+    ("cross_channel_norm", (8, 512, 1444)),
     ("cross_channel_norm", (1, 512, 1444)),
 ]
 # Full-size tensors read or written, forward and backward, if each is touched once.
-TRAFFIC = {"l2_normalize": (2, 3), "cross_channel_norm": (2, 3), "squared_l2_distance": (2, 4)}
+TRAFFIC = {
+    "l2_normalize": (2, 3),
+    "cross_channel_norm": (2, 3),
+    "squared_l2_distance": (2, 4),
+    "cosine_similarity": (2, 4),
+}
 EPSILON = 1e-6
 
 
@@ -41,19 +49,8 @@ def squared_l2_distance(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return (x - y).square().sum(1)
 
 
-def seconds(run: Callable[[], object], device: str) -> float:
-    """The median time of a call, from batches queued back to back."""
-    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
-    calls = 10 if device == "cuda" else 1
-    samples = []
-    for _ in range(6):
-        finish()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        finish()
-        samples.append((time.perf_counter() - start) / calls)
-    return statistics.median(samples[1:])
+def cosine_similarity(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cosine_similarity(x, y, dim=1, eps=EPSILON)
 
 
 def ours(
@@ -66,22 +63,17 @@ def ours(
     if op == "squared_l2_distance":
         name, fields = "distance", distance_fields(dtype, dtype, len(x), len(x), x.shape[1])
         keys, upstream_key, result_keys = ("x", "y"), "dout", ("out", "dx", "dy")
+    elif op == "cosine_similarity":
+        name, fields = "cosine", normalization_fields(dtype, x.shape, EPSILON**2, "max_squared")
+        keys, upstream_key, result_keys = ("x", "y"), "dout", ("out", "dx", "dy")
     else:
         name, fields = "normalize", normalization_fields(dtype, x.shape, EPSILON, "max_norm")
         keys, upstream_key, result_keys = ("x", "scale"), "dy", ("y", "dx", "dscale")
-    fields |= {key: tensor.data_ptr() for key, tensor in zip(keys, inputs, strict=False)}
-    out, *gradients = ((key, t.data_ptr()) for key, t in zip(result_keys, results, strict=False))
-    scratch: dict[int, torch.Tensor] = {}
-
-    def allocate(size: int) -> int:
-        if size not in scratch:
-            scratch[size] = torch.empty(size, dtype=torch.uint8, device=x.device)
-        return scratch[size].data_ptr()
-
-    backward_fields = fields | dict(gradients) | {upstream_key: upstream.data_ptr()}
+    fields |= dict(zip(keys, inputs, strict=False))
+    out, *gradients = zip(result_keys, results, strict=False)
     return [
-        library.launcher(name, fields | dict([out]), allocate),
-        library.launcher(name + "_grad", backward_fields, allocate),
+        launcher(library, name, fields | dict([out])),
+        launcher(library, name + "_grad", fields | dict(gradients) | {upstream_key: upstream}),
     ], results
 
 
@@ -105,10 +97,13 @@ def measure(
     inputs, upstream = (x,), random(*shape)
     if op == "cross_channel_norm":
         inputs = (x, random(shape[1]).float() + 20)
-    elif op == "squared_l2_distance":
+    elif op != "l2_normalize":
         inputs, upstream = (x, random(*shape)), random(shape[0], 1)
 
-    passes, results = ours(library, op, inputs, upstream)
+    # Our cosines are float32 whatever the input.
+    passes, results = ours(
+        library, op, inputs, upstream.float() if op == "cosine_similarity" else upstream
+    )
     for run in passes:
         run()
     forward, backward = peer(function, tuple(t.double() for t in inputs), upstream.double())
@@ -116,19 +111,19 @@ def measure(
         error = float((result - truth.detach()).norm() / truth.detach().norm())
         if not error < (1e-5 if dtype == torch.float32 else 1e-2):
             sys.exit(f"{op} {shape} {dtype}: off by {error:.1e}")
-    del forward, backward, truth
+    del forward, backward, result, truth
 
     torch.compiler.reset()
     eager = peer(function, inputs, upstream)
     compiled = peer(torch.compile(function, dynamic=False), inputs, upstream)
     target = torch.empty_like(x)
-    copy = seconds(lambda: target.copy_(x), device)
     for index, name in enumerate(("forward", "backward")):
-        times = [seconds(runs[index], device) for runs in (passes, eager, compiled)]
+        rivals = [runs[index] for runs in (passes, eager, compiled)]
+        *times, copy = milliseconds([*rivals, lambda: target.copy_(x)], device)
         share = copy / 2 * TRAFFIC[op][index] / times[0]
         print(
             f"| {op} {str(dtype).removeprefix('torch.')} {'x'.join(map(str, shape))} {name} | "
-            + " | ".join(f"{time * 1e3:.3f}" for time in (*times, copy))
+            + " | ".join(f"{time:.3f}" for time in (*times, copy))
             + f" | {share:.0%} | {times[2] / times[0]:.2f} |",
             flush=True,
         )
@@ -136,7 +131,7 @@ def measure(
 
 def main() -> None:
     library = Library(sys.argv[1])
-    device = "cuda" if library.emulator is None else "cpu"
+    device = device_of(library)
     # The backward pass is timed many times over one forward pass, so it must keep its inputs.
     torch._functorch.config.donated_buffer = False
     print(f"\n{torch.cuda.get_device_name() if device == 'cuda' else 'Emulated'}; milliseconds\n")

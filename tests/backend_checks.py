@@ -25,6 +25,8 @@ def run(name, fields, inputs, outputs, skip=0, reuse=None):
         if EMULATOR is not None:
             EMULATOR.reversed = reversed_order
         buffers = {key: LIBRARY.upload(*value, skip) for key, value in inputs.items()}
+        if "y" in inputs and inputs["y"][0] is inputs["x"][0]:  # as for one tensor given twice
+            buffers["y"] = buffers["x"]
         for key, (shape, dtype) in outputs.items():
             buffers[key] = LIBRARY.upload(np.full(shape, np.nan), dtype, skip)
         if reuse and reuse[0] in outputs:

@@ -9,11 +9,9 @@
 namespace normops::cuda {
 
 template <class F>
-__global__ void FillKernel(void* data, int64_t count, double value) {
-  const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
-    static_cast<F*>(data)[i] = value;
-  }
+__global__ void FillKernel(Tasks tasks, void* data, int64_t count, double value) {
+  const int64_t i = tasks.own() * blockDim.x + threadIdx.x;
+  if (i < count) static_cast<F*>(data)[i] = value;
 }
 
 inline Error Run(const Fill& fill, const Device& device) {

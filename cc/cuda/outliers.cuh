@@ -1,8 +1,8 @@
 // The slow path of normalisation, for the rare vectors that NormalizeRule calls outliers.
 //
 // The fast path passes an outlier's input through to the output. So the input is still there
-// afterwards, even when the two share a buffer. These functions are kept out of line and take their
-// arguments by value, so that they cost the fast path no registers.
+// afterwards, even when the two share a buffer. The entry points are kept out of line, so that they
+// cost the fast path no registers.
 #ifndef NORMOPS_CUDA_OUTLIERS_CUH_
 #define NORMOPS_CUDA_OUTLIERS_CUH_
 
@@ -21,7 +21,9 @@ struct Share {
   NORMOPS_SHARED void ForEach(const Extents& extents, Visitor visit) const {
     const int64_t offset = extents.VectorOffset(vector);
     int64_t index = 0;
+#pragma unroll 1
     for (int64_t start = first; start < end; start += step) {
+#pragma unroll 1
       for (int64_t c = start; c < start + run; ++c) visit(offset + c * extents.inner, c, index++);
     }
   }
@@ -57,7 +59,7 @@ struct LaneTeam {
 
 // The whole block must call it. Threads without an outlier pass a share that is empty.
 template <class Op>
-__device__ __noinline__ RescaledVector MeasureOutlier(const Op op, Share share, Team lanes,
+__device__ __noinline__ RescaledVector MeasureOutlier(const Op& op, Share share, Team lanes,
                                                       bool is_outlier) {
   const RescaledVector rescaled(LaneTeam<Op>{op, share, lanes}, op.epsilon, op.overflow,
                                 is_outlier ? op.NormGradient(share.vector) : 0);
@@ -65,13 +67,31 @@ __device__ __noinline__ RescaledVector MeasureOutlier(const Op op, Share share, 
   return rescaled;
 }
 
-// Adds the channel terms to `terms`, in the order of the share.
+// Which of a thread's `count` vectors, `step` apart, are outliers.
+struct Outliers {
+  uint32_t mask;
+  int count, step;
+};
+
+// Writes the thread's share of each outlier; `share` is that of its first vector. The whole block
+// must call it. Outliers are measured here, unless `measured` has them. Their terms of the sums
+// over vectors are added to any `terms`, in the order of the share.
 template <class Op>
-__device__ __noinline__ void WriteOutlier(const Op op, Share share, const RescaledVector rescaled,
-                                          Compute<typename Op::T>* terms) {
-  share.ForEach(op.extents, [&](int64_t i, int64_t channel, int64_t index) {
-    terms[index] += op.WriteCarefully(rescaled, i, channel);
-  });
+__device__ __noinline__ void WriteOutliers(const Op& op, Outliers outliers, Share share, Team lanes,
+                                           const RescaledVector* measured, typename Op::F* terms) {
+  const int64_t end = share.end;
+#pragma unroll 1
+  for (int i = 0; i < outliers.count; ++i, share.vector += outliers.step) {
+    const bool is_outlier = outliers.mask >> i & 1;
+    if (measured != nullptr && !is_outlier) continue;
+    share.end = is_outlier ? end : 0;
+    const RescaledVector rescaled =
+        measured ? measured[share.vector] : MeasureOutlier(op, share, lanes, is_outlier);
+    share.ForEach(op.extents, [&](int64_t element, int64_t channel, int64_t index) {
+      const auto term = op.WriteCarefully(rescaled, element, channel);
+      if constexpr (Op::kSumsChannels) terms[index] += term;
+    });
+  }
 }
 
 }  // namespace normops::cuda

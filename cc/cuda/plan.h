@@ -2,7 +2,9 @@
 #ifndef NORMOPS_CUDA_PLAN_H_
 #define NORMOPS_CUDA_PLAN_H_
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "cc/core/args.h"
 
@@ -10,6 +12,32 @@ namespace normops::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 512;
+
+constexpr int Log2(int power) { return power > 1 ? 1 + Log2(power / 2) : 0; }
+
+// The least power of two that reaches `wanted`, but no more than `limit`.
+constexpr int PowerOfTwo(int64_t wanted, int limit) {
+  int power = 1;
+  while (power < wanted && power < limit) power *= 2;
+  return power;
+}
+
+// `size` threads of a block, each 2^shift from the next. The size is a power of two.
+struct Team {
+  static constexpr Team Adjacent(int size) { return {0, size}; }
+  // Given a team of adjacent threads, the one that has a member in each such team.
+  constexpr Team Across(int threads) const { return {Log2(size), threads / size}; }
+
+  int shift, size;
+};
+
+// What the plan needs to know of an op.
+struct OpShape {
+  int element_bytes;
+  int inputs, outputs;  // of full size
+  int sums;             // along each vector
+  bool sums_channels;   // over all vectors
+};
 
 // A *pack* is what one load or store moves.
 enum class Packing {
@@ -21,22 +49,28 @@ enum class Packing {
 struct PackShape {
   int channels, columns;
   int items;  // packs of each input that a thread holds in registers
+  // How many threads a multiprocessor must have room for, which caps the registers of each.
+  int resident_threads;
 };
 
-NORMOPS_SHARED constexpr PackShape ShapeOf(Packing packing, int element_bytes) {
-  if (packing == Packing::kChannels) return {16 / element_bytes, 1, 4};
+// Up to half of a thread's registers hold inputs. With more, the compiler spills.
+NORMOPS_SHARED constexpr PackShape ShapeOf(Packing packing, OpShape op) {
+  const bool holds_little = op.inputs == 1 || (op.sums == 0 && !op.sums_channels);
+  const int resident_threads = holds_little ? 1024 : 512;
+  // The sums over vectors take a register for each channel held.
+  const bool many_channel_sums = op.sums_channels && packing != Packing::kColumns;
+  const int items = op.sums == 0 ? 2 : op.outputs > 1 || many_channel_sums ? 4 : 8;
+
+  const int width = 16 / op.element_bytes;
+  if (packing == Packing::kChannels) return {width, 1, items, resident_threads};
+  if (packing == Packing::kNone) return {1, 1, items * std::min(width, 4), resident_threads};
   // Eight 16-bit columns would need more registers for their sums than for their data.
-  if (packing == Packing::kColumns) {
-    return element_bytes == 2 ? PackShape{1, 4, 8} : PackShape{1, 16 / element_bytes, 4};
-  }
-  return {1, 1, element_bytes == 8 ? 8 : 16};
+  return {1, std::min(width, 4), width > 4 ? 2 * items : items, resident_threads};
 }
 
-// The threads of a block whose indices differ only in the bits from `first` to below `end`.
-struct Team {
-  int first, end;
-
-  NORMOPS_SHARED int size() const { return end / first; }
+struct Addresses {
+  uintptr_t tensors;  // of every full-size tensor, ORed together
+  uintptr_t operand;
 };
 
 // A block's threads are `slots` x `lanes`. The lanes of a slot share a *bundle*, the vectors of one
@@ -49,23 +83,34 @@ struct Plan {
   int threads;
   Team lanes, slots;
   int tile_bundles;  // the slots in use
-  int64_t slab_bundles, bundles, tiles;
-  int64_t chunk_channels, chunks;
+  int chunk_channels;
+  int64_t slab_bundles, bundles, tiles, chunks;
   // With more than one chunk, sums are taken a *segment* of chunks at a time.
   int64_t segment_chunks, segments;
   // A block writes one chunk of every groups-th tile, and keeps sums over those tiles' vectors.
   int64_t groups;
 };
 
-struct Demands {
-  int element_bytes;
-  bool reduces, sums_channels;
-  uintptr_t tensor_addresses;  // of every full-size tensor, ORed together
-  uintptr_t operand_address;
+// The tensor must not be empty.
+Plan MakePlan(Extents extents, OpShape op, Addresses addresses, int processors);
+
+inline constexpr int kStageThreads = 128;
+
+// The 16-byte packs of each input that a block stages in shared memory.
+NORMOPS_SHARED constexpr int StagePacks(OpShape op) {
+  return kStageThreads * (op.inputs > 2 ? 2 : 4);
+}
+
+// A block stages a run of whole slabs. Its slots then take a vector each, for some rounds.
+struct StagePlan {
+  Team lanes, slots;
+  int slabs, rounds;
+  int64_t stages;
 };
 
-// The tensor must not be empty.
-Plan MakePlan(Extents extents, const Demands& demands, int processors);
+// There is one if slabs are small, and 16-byte packs of a vector are impossible or too few.
+std::optional<StagePlan> MakeStagePlan(Extents extents, OpShape op, Addresses addresses,
+                                       int processors);
 
 }  // namespace normops::cuda
 

@@ -19,6 +19,14 @@ auto VisitType(DType dtype, Visitor visit) {
   return VisitStorageType<__half, __nv_bfloat16>(dtype, visit);
 }
 
+// Every kernel's first parameter.
+struct Tasks {
+  __device__ __forceinline__ int64_t own() const { return first + blockIdx.x; }
+
+  int64_t first;  // of this grid
+  int64_t count;  // of all grids
+};
+
 // Queues work on a stream. After the first error it queues nothing more.
 class Queue {
  public:
@@ -33,15 +41,17 @@ class Queue {
   int processors() const { return processors_; }
   Error error() const { return ok() ? nullptr : cudaGetErrorString(status_); }
 
-  // The grid may have fewer blocks than there are tasks, so kernels step by gridDim.x.
+  // Runs a block for each task, in as many grids as that takes.
   template <class... Parameters, class... Arguments>
-  void Launch(void (*kernel)(Parameters...), int64_t tasks, int threads, Arguments... arguments) {
-    if (!ok() || tasks == 0) return;
-    cudaLaunchConfig_t config{};
-    config.gridDim = dim3(std::min<int64_t>(tasks, max_blocks_));
-    config.blockDim = dim3(threads);
-    config.stream = stream_;
-    status_ = cudaLaunchKernelEx(&config, kernel, arguments...);
+  void Launch(void (*kernel)(Tasks, Parameters...), int64_t tasks, int threads,
+              Arguments... arguments) {
+    for (int64_t first = 0; first < tasks && ok(); first += max_blocks_) {
+      cudaLaunchConfig_t config{};
+      config.gridDim = dim3(std::min<int64_t>(tasks - first, max_blocks_));
+      config.blockDim = dim3(threads);
+      config.stream = stream_;
+      status_ = cudaLaunchKernelEx(&config, kernel, Tasks{first, tasks}, arguments...);
+    }
   }
 
   void Zero(void* data, int64_t bytes) {

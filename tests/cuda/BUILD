@@ -3,6 +3,7 @@ load("//bazel:rules.bzl", "COPTS")
 CUDA_SOURCES = [
     "cosine",
     "distance",
+    "neighbors",
     "normalize",
     "normalize_grad",
     "pairwise",

@@ -15,8 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 HERE = ROOT / "tests/cuda"
-SUITE = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
-SUITE += [str(HERE / "suite.py")]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
+SUITE = [*PYTEST, HERE / "suite.py"]
 SANITIZER_SECONDS = 60
 SANITIZER_FOUND_ERRORS = 86
 
@@ -79,12 +79,16 @@ def main():
         def verdict(command):
             return "FAILED" if subprocess.run(command, cwd=ROOT).returncode else "passed"
 
-        tiers = "(test_normalization or test_distance or misaligned) and float16 and not bfloat16"
+        tiers = "(test_normalization or test_distance or test_neighbors or misaligned) and bfloat16"
         verdicts = {
             "suite": verdict(SUITE),
+            "random shapes": verdict([*PYTEST, ROOT / "tests/stress/sanitized_suite.py"]),
             "memcheck": sanitize("memcheck", tiers),
-            "racecheck": sanitize("racecheck", f"{tiers} and (block or columns) and not many"),
+            "racecheck": sanitize("racecheck", f"{tiers} and not many and not cosine"),
             "benchmark": verdict([sys.executable, "-m", "benchmarks.cuda", library]),
+            "pairwise benchmark": verdict(
+                [sys.executable, "-m", "benchmarks.cuda_pairwise", library]
+            ),
         }
     print(f"\nOn the {'emulator' if emulate else 'GPU'}:")
     for step, outcome in verdicts.items():

@@ -32,17 +32,20 @@ from reference import (
 )
 
 emulated_only = pytest.mark.skipif(EMULATOR is None, reason="it needs the emulator's settings")
+on_gpu_only = pytest.mark.skipif(EMULATOR is not None, reason="too slow to emulate")
 
 # (outer, axis, inner). Sizes that are no multiple of 8 cannot use 16-byte packs in every dtype.
 TIERS = {
-    "rows of a thread": [(300, 1, 1), (700, 3, 1), (300, 8, 1)],
-    "rows of part of a warp": [(70, 64, 1), (37, 101, 1)],
-    "rows of a warp or a block": [(11, 512, 1), (5, 1031, 1), (3, 4096, 1), (2, 8192, 1)],
-    "streamed rows": [(3, 16_392, 1), (18, 8195, 1)],
+    "staged short rows": [(700, 3, 1), (300, 1, 1), (300, 4, 1)],
+    "staged rows": [(37, 101, 1), (300, 5, 1), (300, 8, 1), (5, 1031, 1)],
+    "rows of part of a warp": [(70, 64, 1), (600, 24, 1)],
+    "rows of a warp or a block": [(11, 512, 1), (3, 4099, 1), (3, 4096, 1), (2, 8192, 1)],
+    "streamed rows": [(3, 32_776, 1), (9, 16_387, 1)],
     "rows over many blocks": [(1, 70_000, 1), (1, 50_001, 1)],
-    "columns": [(2, 5, 32), (30, 3, 49), (1, 512, 36), (2, 67, 361), (1, 1, 40)],
-    "narrow columns": [(301, 3, 2), (9, 300, 3), (5, 17, 8)],
-    "streamed columns": [(1, 2100, 44), (2, 1100, 33), (1, 20_001, 2), (2, 5000, 3)],
+    "staged slabs": [(301, 3, 2), (30, 3, 49), (9, 300, 3), (5, 1, 1001)],
+    "columns": [(2, 5, 32), (1, 512, 36), (2, 67, 361), (1, 1, 40)],
+    "narrow columns": [(5, 17, 8), (3, 1500, 3)],
+    "streamed columns": [(1, 4200, 44), (2, 2100, 33), (1, 20_001, 2), (2, 9000, 3)],
 }
 
 
@@ -97,6 +100,13 @@ def test_pairwise(kind, metric, dtype):
     check_pairwise(x, y, dtype, metric)
 
 
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("length", [0, 1, 16, 128, 300, 20_000])
+def test_pairwise_of_any_length(length, metric):
+    x = hard_points("duplicates and zeros", (1, 9, length), "float32", 0)
+    check_pairwise(x, x, "float32", metric)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("x_shape", "y_rows"), [((2, 67, 70), 37), ((1, 3, 2), 0), ((1, 1, 1), 5000)]
@@ -109,7 +119,9 @@ def test_pull(x_shape, y_rows, dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize(("rows", "key_rows", "k"), [(70, None, 69), (1, 1000, 3), (67, 130, 1)])
+@pytest.mark.parametrize(
+    ("rows", "key_rows", "k"), [(70, None, 69), (1, 1000, 3), (67, 130, 1), (3, 300, 2)]
+)
 def test_neighbors(rows, key_rows, k, metric, dtype):
     queries = hard_points("duplicates and zeros", (rows, 5), dtype, 0) + (key_rows is not None)
     keys = key_rows and hard_points("duplicates and zeros", (key_rows, 5), dtype, 1)
@@ -124,7 +136,7 @@ def test_misaligned_buffers(shape, dtype):
     check_distance(x[..., 0], x[:1, :, 0] * 2, dtype, difference=True, skip=1)
 
 
-@pytest.mark.parametrize("shape", [(9, 64, 1), (2, 9000, 1)])
+@pytest.mark.parametrize("shape", [(9, 64, 1), (9, 5, 1), (2, 17_000, 1)])
 def test_one_gradient_only(shape):
     x = normal(shape, "float32")
     for omit in ("dx", "dscale"):
@@ -145,7 +157,7 @@ def test_range(dtype, mode, epsilon):
     check_normalize(x[..., :-2], dtype, epsilon, mode, dy[..., :-2], scale=[20, 1, 3])
 
 
-@pytest.mark.parametrize("shape", [(1, 20_000, 1), (1, 3000, 8)])
+@pytest.mark.parametrize("shape", [(1, 20_000, 1), (1, 5000, 8)])
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e-200)])
 def test_a_streamed_outlier(shape, dtype, size):
     if EMULATOR is not None:
@@ -170,7 +182,7 @@ def test_accuracy_does_not_depend_on_length_or_count():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-@pytest.mark.parametrize("shape", [(9, 3, 1), (3, 1024, 1), (3, 5, 48), (3, 17_000, 1)])
+@pytest.mark.parametrize("shape", [(9, 3, 1), (3, 1024, 1), (3, 5, 48), (3, 33_000, 1)])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_and_inf_stay_in_their_own_vector(dtype, shape, poison):
     x, dy = normal(shape, dtype), normal(shape, dtype, 1)
@@ -205,6 +217,23 @@ def test_other_devices(tier, processors, max_blocks):
         check_normalize(x, "float32", 0.0, scale=normal(shape[1], "float32"))
 
 
+@on_gpu_only
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_batch_that_fills_the_card(tier, dtype):
+    """The plan for a small batch differs, and a race needs blocks that share a multiprocessor."""
+    _, axis, inner = TIERS[tier][0]
+    x = with_outliers(normal((2**21 // (axis * inner), axis, inner), dtype), dtype)
+    check_normalize(x, dtype, 0.0, norm=True, in_place=True)
+    check_normalize(x, dtype, 0.0, scale=normal(axis, "float32"))
+
+
+@on_gpu_only
+def test_a_search_that_fills_the_card():
+    queries, keys = normal((150, 3), "float32", 0), normal((30_000, 3), "float32", 1)
+    check_neighbors(queries, keys, "float32", "euclidean", 5)
+
+
 @emulated_only
 def test_a_failed_launch_is_reported():
     EMULATOR.max_threads = 32
@@ -219,7 +248,7 @@ def test_a_failed_allocation_is_reported():
         LIBRARY.launcher("normalize", fields, lambda size: None)()
 
 
-@pytest.mark.skipif(EMULATOR is not None, reason="too slow to emulate")
+@on_gpu_only
 @pytest.mark.parametrize("shape", [(2**21 + 1, 1024, 1), (1, 2**31 + 1024, 1), (1, 4, 2**29 + 256)])
 def test_more_than_two_to_the_31_elements(shape):
     size, piece = 2 * int(np.prod(shape)), np.full(2**24, 3, np.float16)

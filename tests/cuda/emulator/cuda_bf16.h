@@ -22,4 +22,12 @@ struct __nv_bfloat16 {
   uint16_t bits;
 };
 
+struct __nv_bfloat162 {
+  __nv_bfloat16 x, y;
+};
+
+inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) {
+  return {__nv_bfloat16(x), __nv_bfloat16(y)};
+}
+
 #endif  // NORMOPS_EMULATOR_CUDA_BF16_H_

@@ -29,4 +29,16 @@ struct __half {
   uint16_t bits;
 };
 
+struct __half2 {
+  __half x, y;
+};
+
+inline __half2 __floats2half2_rn(float x, float y) { return {__half(x), __half(y)}; }
+
+inline __half __ushort_as_half(uint16_t bits) {
+  __half value;
+  value.bits = bits;
+  return value;
+}
+
 #endif  // NORMOPS_EMULATOR_CUDA_FP16_H_

@@ -11,7 +11,8 @@
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
-#define __launch_bounds__(threads)
+#define __grid_constant__
+#define __launch_bounds__(...)
 // Blocks run one at a time, so they can all use the same array.
 #define __shared__ static
 
@@ -56,6 +57,14 @@ T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LIN
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   bits = emulator::ShuffleXor(bits, distance, line);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+inline void atomicOr(unsigned long long* word, unsigned long long bits) { *word |= bits; }
+inline float __uint_as_float(uint32_t bits) {
+  float value;
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }
