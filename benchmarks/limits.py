@@ -14,6 +14,7 @@ from benchmarks.rivals import Process, Rival, ours, stock
 from benchmarks.timing import interleaved, take_turns
 
 ROUNDS = 15
+HEAPS = ("default", "kept")
 
 
 def heading(title: str, *columns: str) -> None:
@@ -90,26 +91,48 @@ def peak_memory() -> None:
         print(f"| {case} | {' | '.join(shares)} |", flush=True)
 
 
+def keep_heap() -> None:
+    """Has glibc keep what is freed, so that an output takes no page faults after the first call."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    for option, value in [(trim_threshold, -1), (mmap_max, 0), (arena_max, 1)]:
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def new_rival(heap: str) -> Rival:
+    rival = Rival("ours")
+    if heap == "kept":
+        rival.call(keep_heap)
+    return rival
+
+
+def ratios_of_growth(cases: list[Case]) -> list[float]:
+    runners, peaks = {}, []
+    for size, case in enumerate(cases):
+        peaks.append(memory(case)[0])
+        arguments = stock.tensors(case)
+        step = tf.function(stock.step(ours.function(case), True))
+        runners[f"ours{size}"] = partial(step, *arguments)
+        runners[f"copy{size}"] = partial(ours.copy, arguments[1])
+    timings = interleaved(runners, 7)
+    ratios = [timings[f"{n}1"].median / timings[f"{n}0"].median for n in ("ours", "copy")]
+    return [*ratios, peaks[1] / peaks[0]]
+
+
 def growth() -> None:
     title = "With backward at ten times the size, in multiples of the smaller case."
-    heading(title, "Smaller case", "time", "time of the copy", "peak memory")
-    for op, shape, axis, grown_axis in [
-        (L2_NORMALIZE, (24576, 768), -1, 0),
-        (L2_NORMALIZE, (1, 2**24), -1, 1),
-        (CROSS_CHANNEL_NORM, (24, 512, 38, 38), 1, 0),
-        (DISTANCE, (24576, 768), -1, 0),
-    ]:
-        larger = tuple(size * 10 if i == grown_axis else size for i, size in enumerate(shape))
-        cases = [Case(op, item, axis, "float32") for item in (shape, larger)]
-        runners, peaks = {}, []
-        for size, case in enumerate(cases):
-            peaks.append(memory(case)[0])
-            columns = ours.formulations(case, True)
-            runners |= {f"{name}{size}": columns[name][0] for name in ("ours graph", "copy")}
-        timings = interleaved(runners, 5)
-        ratios = [timings[f"{n}1"].median / timings[f"{n}0"].median for n in ("ours graph", "copy")]
-        cells = " | ".join(f"{ratio:.1f}" for ratio in [*ratios, peaks[1] / peaks[0]])
-        print(f"| {cases[0]} | {cells} |", flush=True)
+    heading(title, "Smaller case", "heap", "time", "time of the copy", "peak memory")
+    for heap in HEAPS:
+        rival = new_rival(heap)
+        for op, shape, axis, grown_axis in [
+            (L2_NORMALIZE, (24576, 768), -1, 0),
+            (L2_NORMALIZE, (1, 2**24), -1, 1),
+            (CROSS_CHANNEL_NORM, (24, 512, 38, 38), 1, 0),
+            (DISTANCE, (24576, 768), -1, 0),
+        ]:
+            larger = tuple(size * 10 if i == grown_axis else size for i, size in enumerate(shape))
+            cases = [Case(op, item, axis, "float32") for item in (shape, larger)]
+            cells = " | ".join(f"{ratio:.1f}" for ratio in rival.call(ratios_of_growth, cases))
+            print(f"| {cases[0]} | {heap} | {cells} |", flush=True)
 
 
 def use_threads(count: int) -> None:
@@ -118,9 +141,8 @@ def use_threads(count: int) -> None:
     tf.config.threading.set_inter_op_parallelism_threads(1)
 
 
-def second_thread() -> None:
-    heading("Speed on two threads over that on one.", "Case", "forward", "with backward", "copy")
-    rivals = {count: Rival("ours") for count in (1, 2)}
+def second_thread(heap: str) -> None:
+    rivals = {count: new_rival(heap) for count in (1, 2)}
     for count, rival in rivals.items():
         rival.call(use_threads, count)
     for case in [
@@ -134,13 +156,17 @@ def second_thread() -> None:
                 rival.prepare(case, backward)
             timings = take_turns({n: partial(r.turn, column) for n, r in rivals.items()}, ROUNDS)
             gains.append(f"{timings[1].median / timings[2].median:.2f}")
-        print(f"| {case} | {' | '.join(gains)} |", flush=True)
+        print(f"| {case} | {heap} | {' | '.join(gains)} |", flush=True)
 
 
 def main() -> None:
-    for measure in (call_cost, peak_memory, growth):
+    for measure in (call_cost, peak_memory):
         Process().call(measure)  # each on a fresh heap
-    second_thread()
+    growth()
+    title = "Speed on two threads over that on one."
+    heading(title, "Case", "heap", "forward", "with backward", "copy")
+    for heap in HEAPS:
+        second_thread(heap)
 
 
 if __name__ == "__main__":
