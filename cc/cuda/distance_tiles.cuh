@@ -67,7 +67,7 @@ struct DistanceTiles {
                                  [](int, int, F a, F b) { return (a - b) * (a - b); });
     if (metric == Metric::kCosine) {
       ForEachOwn(rows, columns, [&](int e, int i, int j) {
-        // The product with a zero is zero, unless the other vector has a NaN.
+        // A zero vector is at 1 from all but a NaN. The product alone could underflow.
         const F a = x.directions[first_x + i].square, b = y.directions[first_y + j].square;
         entries[e] = (a == 0 || b == 0) && a * b == 0 ? 1 : entries[e] > 4 ? 2 : entries[e] / 2;
       });

@@ -57,8 +57,9 @@ struct PackShape {
 NORMOPS_SHARED constexpr PackShape ShapeOf(Packing packing, OpShape op) {
   const bool holds_little = op.inputs == 1 || (op.sums == 0 && !op.sums_channels);
   const int resident_threads = holds_little ? 1024 : 512;
-  // The sums over vectors take a register for each channel held.
+  // Sums over vectors take a register for each channel held.
   const bool many_channel_sums = op.sums_channels && packing != Packing::kColumns;
+  // Without sums there is no need to hold much; two outputs take many factors.
   const int items = op.sums == 0 ? 2 : op.outputs > 1 || many_channel_sums ? 4 : 8;
 
   const int width = 16 / op.element_bytes;

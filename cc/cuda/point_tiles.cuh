@@ -86,9 +86,8 @@ struct Total {
   F value = 0, excess = 0;
 };
 
-// Sums of term(i, j, left value, right value) over `terms` terms, for
-// own rows below `rows`. widen(side, stored) gives the values of what a fetcher read. The whole
-// block must call it.
+// Sums term(i, j, left value, right value) over `terms` terms, for own rows below `rows`.
+// widen(side, stored) gives the values of what a fetcher read. The whole block must call it.
 template <class F, class T, class Widen, class Term>
 __device__ __forceinline__ Entries<F> SumTile(TileMemory<F>& memory, int64_t rows, int64_t terms,
                                               Fetcher<T> left, Fetcher<T> right, Widen widen,
@@ -100,7 +99,8 @@ __device__ __forceinline__ Entries<F> SumTile(TileMemory<F>& memory, int64_t row
   left.Fetch(terms);
   right.Fetch(terms);
   for (int64_t first = 0; first < terms; first += kSide) {
-    Terms<F>&lefts = memory.left[first / kSide & 1], &rights = memory.right[first / kSide & 1];
+    Terms<F>& lefts = memory.left[first / kSide & 1];
+    Terms<F>& rights = memory.right[first / kSide & 1];
     lefts[left.term][left.place] = Pack<F, kOwn>::Rounded(widen(0, left.values));
     rights[right.term][right.place] = Pack<F, kOwn>::Rounded(widen(1, right.values));
     __syncthreads();

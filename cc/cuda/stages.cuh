@@ -12,6 +12,7 @@
 namespace normops::cuda {
 
 inline constexpr int kShortRow = 4;
+inline constexpr int kStageBlocksPerProcessor = 8;
 
 // A run of elements in shared memory, which lies within its packs as it does in the tensors.
 template <class Op>
@@ -145,7 +146,7 @@ struct ShortRow {
 };
 
 template <class Op, class Vector>
-__global__ void __launch_bounds__(kStageThreads, 8)
+__global__ void __launch_bounds__(kStageThreads, kStageBlocksPerProcessor)
     StageKernel(Tasks tasks, const __grid_constant__ Op op, const StagePlan plan) {
   using F = typename Op::F;
   const int axis = op.extents.axis, inner = op.extents.inner;
