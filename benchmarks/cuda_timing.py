@@ -1,11 +1,13 @@
 """Runs the CUDA back end on PyTorch's tensors, and times it."""
 
-import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from binding import Library
+
+from benchmarks.timing import Runner, take_turns
 
 ROUNDS = 5
 
@@ -27,20 +29,22 @@ def launcher(library: Library, name: str, fields: dict[str, object]) -> Callable
     return library.launcher(name, fields | {k: v.data_ptr() for k, v in held.items()}, allocate)
 
 
-def milliseconds(rivals: list[Callable[[], object]], device: str) -> list[float]:
+def milliseconds(rivals: list[Runner], device: str) -> list[float]:
     """The median call of each, over rounds in which each queues about 10 ms of calls."""
     finish = torch.cuda.synchronize if device == "cuda" else lambda: None
 
-    def batch(run: Callable[[], object], calls: int) -> float:
+    def batch(run: Runner, calls: int) -> float:
         finish()
         start = time.perf_counter()
         for _ in range(calls):
             run()
         finish()
-        return (time.perf_counter() - start) * 1e3 / calls
+        return (time.perf_counter() - start) / calls
 
     for run in rivals:
         run()  # it may compile
-    batches = [(run, max(1, round(10 / batch(run, 1)))) for run in rivals]
-    rounds = [[batch(*turn) for turn in batches] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    turns = {
+        str(i): partial(batch, run, max(1, round(0.01 / batch(run, 1))))
+        for i, run in enumerate(rivals)
+    }
+    return [timing.median * 1e3 for timing in take_turns(turns, ROUNDS).values()]
