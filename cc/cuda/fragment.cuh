@@ -66,7 +66,7 @@ class Fragment {
     common_operand_ = op.CommonOperand();
   }
 
-  // Items that are not there add zeros. Terms go in runs of eight, to keep rounding errors small.
+  // Items that are not there add zeros. Terms go in short runs, to keep rounding errors small.
   __device__ __forceinline__ Sums Reduce() const {
     constexpr int kRunItems = kColumns > 1 ? kItems : 8 / kChannels;
     Sums sums{}, run{};

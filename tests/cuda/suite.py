@@ -87,7 +87,7 @@ def test_cosine(tier, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", HARD_KINDS)
 def test_root_of_distance(kind, dtype):
-    for shape in [(40, 3), (2, 17_000)]:
+    for shape in [(40, 3), (2, 17_000), (2, 33_000)]:
         x, y = hard_points(kind, shape, dtype, 0), hard_points(kind, (1, shape[1]), dtype, 1)
         check_root_distance(x, y, dtype)
 
