@@ -1,4 +1,4 @@
-/* TensorFlow finds the ops through static initialisers, so only build_info() needs symbols. */
+/* TensorFlow finds the ops through static initialisers, so only cc/kernels/exports.cc needs symbols. */
 {
   global: tf_normops_*;
   local: *;

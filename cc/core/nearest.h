@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "cc/core/args.h"
+#include "cc/core/pair_args.h"
 
 namespace normops {
 
@@ -13,7 +13,7 @@ namespace normops {
 template <class F>
 struct Nearest {
   // Fills it with places that any key beats.
-  NORMOPS_SHARED void Clear() const {
+  NORMOPS_HOST_DEVICE void Clear() const {
     for (int64_t i = 0; i < k; ++i) {
       distances[i] = std::numeric_limits<F>::quiet_NaN();
       indices[i] = std::numeric_limits<int64_t>::max();
@@ -21,18 +21,18 @@ struct Nearest {
   }
 
   // A key at this distance or beyond can only get in by a lower index. NaN until the heap is full.
-  NORMOPS_SHARED F bound() const { return distances[0]; }
+  NORMOPS_HOST_DEVICE F bound() const { return distances[0]; }
 
-  NORMOPS_SHARED void Offer(F distance, int64_t index) const {
+  NORMOPS_HOST_DEVICE void Offer(F distance, int64_t index) const {
     if (Before(distance, index, distances[0], indices[0])) ReplaceTop(distance, index, k);
   }
 
-  NORMOPS_SHARED void Merge(const Nearest& other) const {
+  NORMOPS_HOST_DEVICE void Merge(const Nearest& other) const {
     for (int64_t i = 0; i < k; ++i) Offer(other.distances[i], other.indices[i]);
   }
 
   // Nearest first. It is no heap afterwards.
-  NORMOPS_SHARED void Sort() const {
+  NORMOPS_HOST_DEVICE void Sort() const {
     for (int64_t last = k - 1; last > 0; --last) {
       const F distance = distances[last];
       const int64_t index = indices[last];
@@ -46,17 +46,17 @@ struct Nearest {
   int64_t k;
 
  private:
-  NORMOPS_SHARED static bool Before(F a, int64_t i, F b, int64_t j) {
+  NORMOPS_HOST_DEVICE static bool Before(F a, int64_t i, F b, int64_t j) {
     if (a < b || b < a) return a < b;
     return (a != a) == (b != b) ? i < j : b != b;
   }
 
-  NORMOPS_SHARED void Move(int64_t from, int64_t to) const {
+  NORMOPS_HOST_DEVICE void Move(int64_t from, int64_t to) const {
     distances[to] = distances[from];
     indices[to] = indices[from];
   }
 
-  NORMOPS_SHARED void ReplaceTop(F distance, int64_t index, int64_t size) const {
+  NORMOPS_HOST_DEVICE void ReplaceTop(F distance, int64_t index, int64_t size) const {
     int64_t hole = 0;
     for (int64_t child = 1; child < size; child = 2 * hole + 1) {
       const int64_t right = child + 1;
@@ -77,7 +77,7 @@ struct Nearest {
 // first part's are the outputs.
 template <class F>
 struct NearestParts {
-  NORMOPS_SHARED Nearest<F> At(int64_t part, int64_t query) const {
+  NORMOPS_HOST_DEVICE Nearest<F> At(int64_t part, int64_t query) const {
     if (part == 0)
       return {static_cast<F*>(args.distances) + query * args.k, args.indices + query * args.k,
               args.k};
@@ -85,7 +85,7 @@ struct NearestParts {
     return {spare_distances + offset, spare_indices + offset, args.k};
   }
 
-  NORMOPS_SHARED void Finish(int64_t query) const {
+  NORMOPS_HOST_DEVICE void Finish(int64_t query) const {
     for (int64_t part = 1; part < parts; ++part) At(0, query).Merge(At(part, query));
     At(0, query).Sort();
   }

@@ -5,19 +5,12 @@
 #include <cmath>
 #include <limits>
 
-#include "cc/core/args.h"
+#include "cc/core/outlier.h"
+#include "cc/core/vector_args.h"
 
 namespace normops {
 
-// Each term of a sum of squares may lose the smallest normal number to underflow. From here up, all
-// those losses together are an eighth of a rounding error.
-template <class F>
-F LeastTrustedSquare(int64_t terms) {
-  return (terms + 1.0) * 8 * std::numeric_limits<F>::min() / std::numeric_limits<F>::epsilon();
-}
-
-// Also decides whether plain sums in F can be trusted. A vector for which they cannot is an
-// *outlier*: its `inverse` is negative, and RescaledVector computes it instead.
+// For an outlier, `inverse` is marked (see Note [Outliers]), and RescaledVector takes over.
 //
 // The formulas have no branches, so that a loop over them vectorises.
 template <class F>
@@ -44,14 +37,14 @@ class NormalizeRule {
     overflow_ = OverflowThreshold(args.dtype);
   }
 
-  NORMOPS_SHARED Forward ForForward(F sum_xx) const {
+  NORMOPS_HOST_DEVICE Forward ForForward(F sum_xx) const {
     const F square = Square(sum_xx);
     const F norm = std::sqrt(square);
     const F inverse = 1 / norm;
     return {IfInRange(square, inverse), norm};
   }
 
-  NORMOPS_SHARED Backward ForBackward(F sum_xx, F sum_gx, F sum_abs_g, F dnorm) const {
+  NORMOPS_HOST_DEVICE Backward ForBackward(F sum_xx, F sum_gx, F sum_abs_g, F dnorm) const {
     const F square = Square(sum_xx);
     const F norm = std::sqrt(square);
     const F inverse = 1 / norm;
@@ -74,13 +67,14 @@ class NormalizeRule {
   }
 
  private:
-  static constexpr F kOutlier = -1;
   static constexpr F kInfinity = std::numeric_limits<F>::infinity();
   static constexpr F kMax = std::numeric_limits<F>::max();
 
   // d^2. Written so that a NaN gets through.
-  NORMOPS_SHARED F Square(F sum_xx) const { return (sum_xx < floor_ ? floor_ : sum_xx) + offset_; }
-  NORMOPS_SHARED F IfInRange(F square, F inverse) const {
+  NORMOPS_HOST_DEVICE F Square(F sum_xx) const {
+    return (sum_xx < floor_ ? floor_ : sum_xx) + offset_;
+  }
+  NORMOPS_HOST_DEVICE F IfInRange(F square, F inverse) const {
     return (square >= min_square_) & (square <= kMax) ? inverse : kOutlier;
   }
 

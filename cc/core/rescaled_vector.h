@@ -4,27 +4,27 @@
 
 #include <cmath>
 
-#include "cc/core/args.h"
+#include "cc/core/vector_args.h"
 
 namespace normops {
 
 // Kahan's sum: its error does not grow with the number of terms.
 class CompensatedSum {
  public:
-  NORMOPS_SHARED void Add(double term) {
+  NORMOPS_HOST_DEVICE void Add(double term) {
     const double corrected = term - excess_;
     const double next = sum_ + corrected;
     excess_ = (next - sum_) - corrected;
     sum_ = next;
   }
-  NORMOPS_SHARED double value() const { return sum_; }
+  NORMOPS_HOST_DEVICE double value() const { return sum_; }
 
  private:
   double sum_ = 0, excess_ = 0;
 };
 
 // The exponent of `peak`, limited so that 2^exponent and 2^-exponent are both normal.
-NORMOPS_SHARED int NormalExponent(double peak) {
+NORMOPS_HOST_DEVICE int NormalExponent(double peak) {
   return std::ilogb(std::fmin(std::fmax(peak, 0x1p-1022), 0x1p1022));
 }
 
@@ -37,7 +37,8 @@ class RescaledVector {
   //   team.ForEach(visit)  calls visit(x, dy, scale) for the caller's share of the elements
   //   team.Max(value), team.Sum(value)  combine one value from each thread, for all of them
   template <class Team>
-  NORMOPS_SHARED RescaledVector(const Team& team, Epsilon epsilon, double overflow, double dnorm) {
+  NORMOPS_HOST_DEVICE RescaledVector(const Team& team, Epsilon epsilon, double overflow,
+                                     double dnorm) {
     double x_peak = 0, dy_peak = 0, scale_peak = 0;
     team.ForEach([&](double x, double dy, double scale) {
       x_peak = std::fmax(x_peak, std::fabs(x));
@@ -77,12 +78,12 @@ class RescaledVector {
     zero_from_ = zero ? overflow : NAN;
   }
 
-  NORMOPS_SHARED double norm() const { return norm_; }
+  NORMOPS_HOST_DEVICE double norm() const { return norm_; }
 
   // x / d
-  NORMOPS_SHARED double Unit(double x) const { return x * x_unit_ * inverse_; }
+  NORMOPS_HOST_DEVICE double Unit(double x) const { return x * x_unit_ * inverse_; }
 
-  NORMOPS_SHARED double Gradient(double x, double dy, double scale) const {
+  NORMOPS_HOST_DEVICE double Gradient(double x, double dy, double scale) const {
     const double g = ScaledGradient(dy, scale);
     const double scaled = (g - x * x_unit_ * projection_) * inverse_;
     const double dx = scaled * dx_third_ * dx_third_ * dx_rest_ + dnorm_ * Unit(x);
@@ -90,7 +91,7 @@ class RescaledVector {
   }
 
  private:
-  NORMOPS_SHARED double ScaledGradient(double dy, double scale) const {
+  NORMOPS_HOST_DEVICE double ScaledGradient(double dy, double scale) const {
     return (dy * dy_unit_) * (scale * scale_unit_);
   }
 

@@ -6,13 +6,14 @@
 #include <limits>
 #include <type_traits>
 
-// These mark a formula that both back ends call: often, or so seldom that it is kept out of line.
+// Both mark a formula that the host and a GPU may call. The first is inlined. The second is called
+// so seldom that it is kept out of line, where it costs its caller no registers.
 #ifdef __CUDACC__
-#define NORMOPS_SHARED __host__ __device__ __forceinline__
-#define NORMOPS_RARE __host__ __device__ __attribute__((noinline))
+#define NORMOPS_HOST_DEVICE __host__ __device__ __forceinline__
+#define NORMOPS_SLOW_PATH __host__ __device__ __attribute__((noinline))
 #else
-#define NORMOPS_SHARED inline __attribute__((always_inline))
-#define NORMOPS_RARE __attribute__((noinline))
+#define NORMOPS_HOST_DEVICE inline __attribute__((always_inline))
+#define NORMOPS_SLOW_PATH __attribute__((noinline))
 #endif
 
 namespace normops {
@@ -24,7 +25,7 @@ using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // A back end specialises this for a type that has no such cast.
 template <class T>
-NORMOPS_SHARED Compute<T> Widened(T stored) {
+NORMOPS_HOST_DEVICE Compute<T> Widened(T stored) {
   return Compute<T>(stored);
 }
 
@@ -67,8 +68,14 @@ auto VisitStorageType(DType dtype, Visitor visit) {
   return visit(double{});
 }
 
-NORMOPS_SHARED constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-NORMOPS_SHARED constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+// The same with a value of the type that `dtype` is computed in.
+template <class Visitor>
+auto VisitComputeType(DType dtype, Visitor visit) {
+  return dtype == DType::kFloat64 ? visit(double{}) : visit(float{});
+}
+
+NORMOPS_HOST_DEVICE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+NORMOPS_HOST_DEVICE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 }  // namespace normops
 

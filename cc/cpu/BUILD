@@ -4,19 +4,21 @@ normops_library(
     name = "cpu",
     srcs = glob(
         [
-            "*.cc",
-            "*.h",
+            "**/*.cc",
+            "**/*.h",
         ],
         exclude = [
             "backend.h",
-            "pages.h",
-            "thread_pool.h",
+            "base/counters.h",
+            "base/pages.h",
+            "base/thread_pool.h",
         ],
     ),
     hdrs = [
         "backend.h",
-        "pages.h",
-        "thread_pool.h",
+        "base/counters.h",
+        "base/pages.h",
+        "base/thread_pool.h",
     ],
     copts = SIMD_COPTS,
     # Leaves SSE2, SSE4, AVX2 and AVX-512. The others would add build time and no speed.
@@ -24,8 +26,11 @@ normops_library(
         "HWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)'",
     ],
     # Highway compiles a source once for each target, by having it include itself.
-    textual_hdrs = glob(["*.cc"]),
-    visibility = ["//cc/kernels:__pkg__"],
+    textual_hdrs = glob(["**/*.cc"]),
+    visibility = [
+        "//cc/kernels:__pkg__",
+        "//cc/ops:__pkg__",
+    ],
     deps = [
         "//cc/core",
         "@tensorflow//:highway",
@@ -35,8 +40,8 @@ normops_library(
 filegroup(
     name = "sources",
     srcs = glob([
-        "*.cc",
-        "*.h",
+        "**/*.cc",
+        "**/*.h",
     ]),
     visibility = ["//tests/stress:__pkg__"],
 )

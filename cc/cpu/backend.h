@@ -5,20 +5,13 @@
 #ifndef NORMOPS_CPU_BACKEND_H_
 #define NORMOPS_CPU_BACKEND_H_
 
-#include "cc/core/args.h"
-#include "cc/cpu/thread_pool.h"
+#include "cc/cpu/base/thread_pool.h"
 
 namespace normops::cpu {
 
-void Run(const NormalizeArgs& args, const ThreadPool& pool);
-void Run(const NormalizeGradArgs& args, const ThreadPool& pool);
-void Run(const DistanceArgs& args, const ThreadPool& pool);
-void Run(const DistanceGradArgs& args, const ThreadPool& pool);
-void Run(const CosineArgs& args, const ThreadPool& pool);
-void Run(const CosineGradArgs& args, const ThreadPool& pool);
-void Run(const PairwiseArgs& args, const ThreadPool& pool);
-void Run(const PullArgs& args, const ThreadPool& pool);
-void Run(const NeighborArgs& args, const ThreadPool& pool);
+// Each op's source file defines this for its own arguments.
+template <class Args>
+void Run(const Args& args, const ThreadPool& pool);
 
 // Highway's name for the target that Run uses, such as "AVX2".
 const char* SimdTarget();

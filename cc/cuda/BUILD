@@ -3,25 +3,28 @@ load("//bazel:cuda.bzl", "nvcc_library")
 nvcc_library(
     name = "cuda",
     srcs = glob([
-        "*.cc",
-        "*.cu",
+        "**/*.cc",
+        "**/*.cu",
     ]),
     hdrs = ["backend.h"],
-    private_hdrs = glob(["*.cuh"]) + ["plan.h"],
-    visibility = ["//cc/kernels:__pkg__"],
+    private_hdrs = glob([
+        "*/*.cuh",
+        "*/*.h",
+    ]),
+    visibility = ["//cc/ops:__pkg__"],
     deps = ["//cc/core"],
 )
 
 filegroup(
     name = "sources",
     srcs = glob(
-        ["*"],
+        ["**"],
         exclude = ["BUILD"],
     ),
     visibility = ["//tests/cuda:__pkg__"],
 )
 
 exports_files(
-    ["plan.cc"],
+    ["vectors/plan.cc"],
     visibility = ["//tests/cuda:__pkg__"],
 )

@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <functional>
 
-#include "cc/core/args.h"
-
 namespace normops::cuda {
 
 struct Device {
@@ -19,15 +17,9 @@ struct Device {
 // Null on success, else a description that is never freed.
 using Error = const char*;
 
-[[nodiscard]] Error Run(const NormalizeArgs& args, const Device& device);
-[[nodiscard]] Error Run(const NormalizeGradArgs& args, const Device& device);
-[[nodiscard]] Error Run(const DistanceArgs& args, const Device& device);
-[[nodiscard]] Error Run(const DistanceGradArgs& args, const Device& device);
-[[nodiscard]] Error Run(const CosineArgs& args, const Device& device);
-[[nodiscard]] Error Run(const CosineGradArgs& args, const Device& device);
-[[nodiscard]] Error Run(const PairwiseArgs& args, const Device& device);
-[[nodiscard]] Error Run(const PullArgs& args, const Device& device);
-[[nodiscard]] Error Run(const NeighborArgs& args, const Device& device);
+// Each op's source file defines this for its own arguments.
+template <class Args>
+[[nodiscard]] Error Run(const Args& args, const Device& device);
 
 }  // namespace normops::cuda
 

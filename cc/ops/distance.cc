@@ -1,20 +1,84 @@
-#include "cc/ops/distance.h"
-
+// The row-wise distance ops.
 #include <algorithm>
 
-#include "xla/tsl/platform/errors.h"
-#include "xla/tsl/platform/statusor.h"
+#include "cc/core/vector_args.h"
+#include "cc/ops/register.h"
 
 namespace normops {
 namespace {
+
+class RowDistanceSignature : public SignatureDefaults {
+ public:
+  int OutputAxis(InputAxis from, int output) const {
+    // Flattened, the padding would lie between the elements.
+    if (from.axis > 0 && from.rank > 2) return kMustBeStatic;
+    return from.axis == 0 || output == 1 ? from.axis : kNoAxis;
+  }
+
+ protected:
+  explicit RowDistanceSignature(const char* function) : function_(function) {}
+
+  absl::Status ReadTypes(const Attrs& attrs);
+  absl::Status ReadSquaredAttrs(const Attrs& attrs);
+  // The shapes of the distances and, if there is one, of the difference.
+  absl::StatusOr<Shapes> ForwardShapes(const Shape& x, const Shape& y) const;
+  RowDistance BindInputs(const Shapes& inputs, const Buffers& buffers) const;
+
+  const char* function_;
+  bool has_difference_ = false;
+
+ private:
+  DType dtype_, out_dtype_;
+};
+
+class SquaredL2Distance : public RowDistanceSignature {
+ public:
+  static constexpr char kOp[] = "Normops>SquaredL2Distance";
+
+  SquaredL2Distance() : RowDistanceSignature("squared_l2_distance") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadSquaredAttrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
+    return ForwardShapes(inputs[0], inputs[1]);
+  }
+  DistanceArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class L2Distance : public RowDistanceSignature {
+ public:
+  static constexpr char kOp[] = "Normops>L2Distance";
+
+  L2Distance() : RowDistanceSignature("l2_distance") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadTypes(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
+    return ForwardShapes(inputs[0], inputs[1]);
+  }
+  DistanceArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
+    return {BindInputs(inputs, buffers), buffers.outputs[0], nullptr, /*root=*/true};
+  }
+};
+
+class SquaredL2DistanceGrad : public RowDistanceSignature {
+ public:
+  static constexpr char kOp[] = "Normops>SquaredL2DistanceGrad";
+
+  SquaredL2DistanceGrad() : RowDistanceSignature("gradient of squared_l2_distance") {}
+  absl::Status ReadAttrs(const Attrs& attrs);
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  DistanceGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int output) const {
+    const bool allowed = RowDistanceSignature::OutputAxis(from, output) != kMustBeStatic;
+    return allowed ? requested_.OutputAxis(from, output) : kMustBeStatic;
+  }
+
+ private:
+  RequestedGradients requested_;
+};
 
 // Both give -1 for unknown.
 int64_t RowCount(const Shape& shape) { return shape.unknown_rank() ? -1 : shape.dim_size(0); }
 int64_t RowLength(const Shape& shape) {
   return shape.unknown_rank() ? -1 : Product(shape, 1, shape.dims());
 }
-
-}  // namespace
 
 absl::Status RowDistanceSignature::ReadTypes(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
@@ -76,7 +140,7 @@ DistanceArgs SquaredL2Distance::Bind(const Shapes& inputs, const Buffers& buffer
 
 absl::Status SquaredL2DistanceGrad::ReadAttrs(const Attrs& attrs) {
   TF_RETURN_IF_ERROR(ReadSquaredAttrs(attrs));
-  return wanted_.Read(function_, attrs, "num_dx", "num_dy");
+  return requested_.Read(function_, attrs, "num_dx", "num_dy");
 }
 
 absl::StatusOr<Shapes> SquaredL2DistanceGrad::OutputShapes(const Shapes& inputs) const {
@@ -85,13 +149,47 @@ absl::StatusOr<Shapes> SquaredL2DistanceGrad::OutputShapes(const Shapes& inputs)
   if (has_difference_) {
     TF_RETURN_IF_ERROR(CheckShape(function_, "ddifference", inputs[3], forward[1]));
   }
-  return wanted_.Select(inputs[0], inputs[1]);
+  return requested_.Select(inputs[0], inputs[1]);
 }
 
 DistanceGradArgs SquaredL2DistanceGrad::Bind(const Shapes& inputs, const Buffers& buffers) const {
   return {BindInputs(inputs, buffers), buffers.inputs[2],
-          has_difference_ ? buffers.inputs[3] : nullptr, wanted_.First(buffers),
-          wanted_.Second(buffers)};
+          has_difference_ ? buffers.inputs[3] : nullptr, requested_.First(buffers),
+          requested_.Second(buffers)};
 }
 
+// out[i, 0] = sum((x[i] - y[i])^2), and difference[i] = x[i] - y[i], flattened. Either input may
+// have one row, which is broadcast. `Tout` is T, or float32 beside a 16-bit T.
+NORMOPS_REGISTER_OP(SquaredL2Distance)
+    .Input("x: T")
+    .Input("y: T")
+    .Output("out: Tout")
+    .Output("difference: num_differences * T")
+    .Attr("num_differences: int >= 0")
+    .Attr("Tout: {half, bfloat16, float, double}")
+    .Attr(kFloatType);
+
+// dx = 2 * dout * (x - y) + ddifference and dy = -dx, summed over rows for a broadcast input.
+NORMOPS_REGISTER_OP(SquaredL2DistanceGrad)
+    .Input("x: T")
+    .Input("y: T")
+    .Input("dout: Tout")
+    .Input("ddifference: num_differences * T")
+    .Output("dx: num_dx * T")
+    .Output("dy: num_dy * T")
+    .Attr("num_dx: int >= 0")
+    .Attr("num_dy: int >= 0")
+    .Attr("num_differences: int >= 0")
+    .Attr("Tout: {half, bfloat16, float, double}")
+    .Attr(kFloatType);
+
+// The root of SquaredL2Distance, taken without overflow or underflow of the square.
+NORMOPS_REGISTER_OP(L2Distance)
+    .Input("x: T")
+    .Input("y: T")
+    .Output("out: Tout")
+    .Attr(kComputeType)
+    .Attr(kFloatType);
+
+}  // namespace
 }  // namespace normops

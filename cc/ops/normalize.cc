@@ -1,11 +1,96 @@
-#include "cc/ops/normalize.h"
-
+// The normalisation ops.
+#include <optional>
 #include <string>
 
-#include "xla/tsl/platform/errors.h"
-#include "xla/tsl/platform/statusor.h"
+#include "cc/core/vector_args.h"
+#include "cc/ops/register.h"
 
 namespace normops {
+namespace {
+
+constexpr char kEpsilonMode[] = "epsilon_mode: {'max_squared', 'max_norm', 'add_squared'}";
+
+class NormalizationSignature : public SignatureDefaults {
+ public:
+  int OutputAxis(InputAxis from, int) const { return from.input == 0 ? from.axis : kNoAxis; }
+
+ protected:
+  struct AxisRange {
+    int begin, end;
+  };
+
+  explicit NormalizationSignature(const char* function) : function_(function) {}
+
+  absl::Status ReadL2Attrs(const Attrs& attrs);
+  absl::Status ReadCrossChannelAttrs(const Attrs& attrs);
+  std::optional<AxisRange> Axes(int rank) const;
+  absl::Status CheckAxes(const Shape& x) const;
+  absl::StatusOr<Shape> NormShape(const Shape& x) const;
+  absl::Status CheckScale(const Shape& x, const Shape& scale) const;
+  Normalization BindInputs(const Shapes& inputs, const Buffers& buffers, bool scaled) const;
+
+  const char* function_;
+  bool has_norm_ = false;
+
+ private:
+  absl::Status ReadSharedAttrs(const Attrs& attrs);
+
+  DType dtype_;
+  Epsilon epsilon_;
+  int64_t axis_, num_axes_ = 1;
+};
+
+class L2Normalize : public NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>L2Normalize";
+  static constexpr int kReusableInput = 0;
+  static constexpr bool kKeepsShape = true;
+
+  L2Normalize() : NormalizationSignature("l2_normalize") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadL2Attrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int output) const;
+};
+
+class L2NormalizeGrad : public NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>L2NormalizeGrad";
+  static constexpr int kReusableInput = 1;
+  static constexpr bool kKeepsShape = true;
+
+  L2NormalizeGrad() : NormalizationSignature("gradient of l2_normalize") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadL2Attrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class CrossChannelNorm : public NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>CrossChannelNorm";
+  static constexpr int kReusableInput = 0;
+  static constexpr bool kKeepsShape = true;
+
+  CrossChannelNorm() : NormalizationSignature("cross_channel_norm") {}
+  absl::Status ReadAttrs(const Attrs& attrs) { return ReadCrossChannelAttrs(attrs); }
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+};
+
+class CrossChannelNormGrad : public NormalizationSignature {
+ public:
+  static constexpr char kOp[] = "Normops>CrossChannelNormGrad";
+  static constexpr int kReusableInput = 2;
+
+  CrossChannelNormGrad() : NormalizationSignature("gradient of cross_channel_norm") {}
+  absl::Status ReadAttrs(const Attrs& attrs);
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NormalizeGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int output) const { return requested_.OutputAxis(from, output); }
+
+ private:
+  RequestedGradients requested_;
+};
 
 absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
@@ -147,18 +232,74 @@ NormalizeArgs CrossChannelNorm::Bind(const Shapes& inputs, const Buffers& buffer
 
 absl::Status CrossChannelNormGrad::ReadAttrs(const Attrs& attrs) {
   TF_RETURN_IF_ERROR(ReadCrossChannelAttrs(attrs));
-  return wanted_.Read(function_, attrs, "num_dx", "num_dscale");
+  return requested_.Read(function_, attrs, "num_dx", "num_dscale");
 }
 
 absl::StatusOr<Shapes> CrossChannelNormGrad::OutputShapes(const Shapes& inputs) const {
   TF_RETURN_IF_ERROR(CheckScale(inputs[0], inputs[1]));
   TF_RETURN_IF_ERROR(CheckShape(function_, "dy", inputs[2], inputs[0]));
-  return wanted_.Select(inputs[0], inputs[1]);
+  return requested_.Select(inputs[0], inputs[1]);
 }
 
 NormalizeGradArgs CrossChannelNormGrad::Bind(const Shapes& inputs, const Buffers& buffers) const {
-  return {BindInputs(inputs, buffers, true), buffers.inputs[2], nullptr, wanted_.First(buffers),
-          wanted_.Second(buffers)};
+  return {BindInputs(inputs, buffers, true), buffers.inputs[2], nullptr, requested_.First(buffers),
+          requested_.Second(buffers)};
 }
 
+// y = x / d over `num_axes` adjacent axes from `axis` on, or with -1 over all from `axis` on.
+// With S = sum(x^2), d is sqrt(max(S, epsilon)), max(sqrt(S), epsilon) or sqrt(S + epsilon).
+// `norm` is d, with those axes kept as 1; it is float32 beside a 16-bit x.
+NORMOPS_REGISTER_OP(L2Normalize)
+    .Input("x: T")
+    .Output("y: T")
+    .Output("norm: Tnorm")
+    .Attr("axis: int")
+    .Attr("num_axes: int")
+    .Attr("epsilon: string")
+    .Attr(kEpsilonMode)
+    .Attr("Tnorm: list({float, double}) >= 0")
+    .Attr(kFloatType);
+
+// dx = (dy - y * sum(y * dy)) / d + dnorm * y, or dy / d where a max has clamped d.
+NORMOPS_REGISTER_OP(L2NormalizeGrad)
+    .Input("x: T")
+    .Input("dy: T")
+    .Input("dnorm: Tnorm")
+    .Output("dx: T")
+    .Attr("axis: int")
+    .Attr("num_axes: int")
+    .Attr("epsilon: string")
+    .Attr(kEpsilonMode)
+    .Attr("Tnorm: list({float, double}) >= 0")
+    .Attr(kFloatType);
+
+// y = scale * x / d, with d as above over the one axis. `scale` has shape [] or [channels]; it is
+// float32 beside a 16-bit x.
+NORMOPS_REGISTER_OP(CrossChannelNorm)
+    .Input("x: T")
+    .Input("scale: Tscale")
+    .Output("y: T")
+    .Attr("axis: int")
+    .Attr("epsilon: string")
+    .Attr(kEpsilonMode)
+    .Attr(kFloatType)
+    .Attr("Tscale: {float, double}");
+
+// With u = x / d and g = dy * scale: dx = (g - u * sum(g * u)) / d, or g / d where a max has
+// clamped d, and dscale is dy * u summed down to the shape of scale.
+NORMOPS_REGISTER_OP(CrossChannelNormGrad)
+    .Input("x: T")
+    .Input("scale: Tscale")
+    .Input("dy: T")
+    .Output("dx: num_dx * T")
+    .Output("dscale: num_dscale * Tscale")
+    .Attr("axis: int")
+    .Attr("epsilon: string")
+    .Attr(kEpsilonMode)
+    .Attr("num_dx: int >= 0")
+    .Attr("num_dscale: int >= 0")
+    .Attr(kFloatType)
+    .Attr("Tscale: {float, double}");
+
+}  // namespace
 }  // namespace normops

@@ -6,8 +6,6 @@
 
 #include "absl/strings/numbers.h"
 #include "tensorflow/core/framework/types.h"
-#include "xla/tsl/platform/errors.h"
-#include "xla/tsl/platform/statusor.h"
 
 namespace normops {
 
@@ -72,15 +70,15 @@ absl::Status CheckComputeType(const char* function, const char* argument,
                  ", but beside this x it must have type ", tensorflow::DataTypeString(expected));
 }
 
-absl::Status WantedGradients::Read(const char* function, const Attrs& attrs, const char* first_name,
-                                   const char* second_name) {
+absl::Status RequestedGradients::Read(const char* function, const Attrs& attrs,
+                                      const char* first_name, const char* second_name) {
   TF_ASSIGN_OR_RETURN(first, ReadPresence(function, attrs, first_name));
   TF_ASSIGN_OR_RETURN(second, ReadPresence(function, attrs, second_name));
   if (first || second) return absl::OkStatus();
   return Invalid(function, first_name, " and ", second_name, " are both 0, but one must be 1");
 }
 
-Shapes WantedGradients::Select(const Shape& first_shape, const Shape& second_shape) const {
+Shapes RequestedGradients::Select(const Shape& first_shape, const Shape& second_shape) const {
   Shapes shapes;
   if (first) shapes.push_back(first_shape);
   if (second) shapes.push_back(second_shape);

@@ -1,30 +1,30 @@
-// A *signature* is all that is known of an op apart from its maths. It is a small
-// class that holds the op's attributes and has these members:
+// A *signature* is all that is known of an op apart from its maths. It is a small class that holds
+// the op's attributes, derives from SignatureDefaults, and adds these members:
 //
-//   kOp                    the registered name
-//   kReusableInput         the input whose buffer output 0 may take over, or -1
-//   ReadAttrs(attrs)       checks and keeps the attributes
-//   OutputShapes(inputs)   checks the input shapes as far as they are known
-//   Bind(inputs, buffers)  the arguments of a back end, given shapes that have passed that check
+//   kOp                       the registered name
+//   ReadAttrs(attrs)          checks and keeps the attributes
+//   OutputShapes(inputs)      checks the input shapes as far as they are known
+//   Bind(inputs, buffers)     the arguments of a back end, given shapes that have passed that check
 //   OutputAxis(from, output)  the axis of an output that has the size of an input's axis, for XLA,
-//                          which pads an axis whose size depends on data with zeros
+//                             which pads an axis whose size depends on data
 //
-// The shape function and the kernels of every device are generic over it, so each check exists
-// once.
+// The shape function and the kernels of every device go through it, so each check exists once.
 #ifndef NORMOPS_OPS_SIGNATURE_H_
 #define NORMOPS_OPS_SIGNATURE_H_
 
 #include <cstdint>
+#include <limits>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "cc/core/args.h"
+#include "cc/core/types.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
-#include "tensorflow/core/framework/node_def.pb.h"
 #include "tensorflow/core/framework/tensor_shape.h"
+#include "xla/tsl/platform/errors.h"
+#include "xla/tsl/platform/statusor.h"
 
 namespace normops {
 
@@ -51,13 +51,19 @@ struct Buffers {
   absl::InlinedVector<void*, 2> outputs;
 };
 
-template <class Signature>
-absl::Status ReadAttrsOf(const tensorflow::NodeDef& node, Signature& signature) {
-  return signature.ReadAttrs(Attrs([&](const char* name) {
-    const auto found = node.attr().find(name);
-    return found == node.attr().end() ? nullptr : &found->second;
-  }));
-}
+struct SignatureDefaults {
+  static constexpr bool kHasGpuKernel = true;
+  // The input whose buffer output 0 may take over, or -1.
+  static constexpr int kReusableInput = -1;
+  // Whether output 0 has the very shape of input 0, which tells the graph optimiser that their
+  // unknown dimensions are equal too.
+  static constexpr bool kKeepsShape = false;
+  // Outputs from this one on are bound as null where nothing reads them.
+  static constexpr int kFirstSkippableOutput = std::numeric_limits<int>::max();
+
+  // What XLA pads an input with. It must change no result.
+  static double Padding(int) { return 0; }
+};
 
 // Messages begin with the Python function's name, which is what users know the op by.
 template <class... Pieces>
@@ -90,8 +96,8 @@ struct InputAxis {
 inline constexpr int kNoAxis = -1;
 inline constexpr int kMustBeStatic = -2;  // padding would change the result
 
-// Which of an op's two gradients are wanted. Its outputs are the wanted ones, in order.
-struct WantedGradients {
+// Which of an op's two gradients are requested. Its outputs are those, in order.
+struct RequestedGradients {
   absl::Status Read(const char* function, const Attrs& attrs, const char* first_name,
                     const char* second_name);
   Shapes Select(const Shape& first_shape, const Shape& second_shape) const;

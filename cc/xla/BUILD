@@ -8,8 +8,7 @@ normops_library(
     ]),
     visibility = ["//:__pkg__"],
     deps = [
-        "//cc/kernels:devices",
-        "//cc/ops",
+        "//cc/kernels",
         "@tensorflow//:xla",
     ],
     alwayslink = True,

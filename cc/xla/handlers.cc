@@ -4,9 +4,7 @@
 #include <string_view>
 #include <utility>
 
-#include "cc/cpu/pages.h"
 #include "cc/kernels/devices.h"
-#include "cc/ops/all.h"
 #include "cc/xla/custom_call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,27 +13,24 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Calls run(args). The shapes were checked when the call was compiled.
-template <class Signature, class Run>
-ffi::Error Bind(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view attrs,
-                Run run) {
-  tensorflow::NodeDef node;
-  Signature signature;
-  if (!DecodeAttribute(attrs, node) || !ReadAttrsOf(node, signature).ok()) {
-    return ffi::Error::Internal(std::string(Signature::kOp) + ": unreadable attributes");
-  }
-  Shapes inputs;
-  Buffers buffers;
+// Calls run(op, call). The shapes were checked when the program was compiled.
+template <class Run>
+ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view node,
+                  Run run) {
+  const Op* const op = FindOp(node);
+  if (op == nullptr) return ffi::Error::Internal("a custom call of tf_normops is unreadable");
+  Call call;
   for (size_t i = 0; i < operands.size(); ++i) {
     const ffi::AnyBuffer buffer = *operands.get<ffi::AnyBuffer>(i);
-    inputs.emplace_back(
-        absl::MakeConstSpan(buffer.dimensions().begin(), buffer.dimensions().size()));
-    buffers.inputs.push_back(buffer.untyped_data());
+    call.AddInput(
+        Shape(absl::MakeConstSpan(buffer.dimensions().begin(), buffer.dimensions().size())),
+        buffer.untyped_data());
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    buffers.outputs.push_back((*results.get<ffi::AnyBuffer>(i))->untyped_data());
+    auto buffer = *results.get<ffi::AnyBuffer>(i);
+    call.AddOutput(buffer->untyped_data(), buffer->size_bytes());
   }
-  const absl::Status status = run(signature.Bind(inputs, buffers));
+  const absl::Status status = run(*op, call);
   return ffi::Error(static_cast<ffi::ErrorCode>(status.code()), std::string(status.message()));
 }
 
@@ -44,42 +39,36 @@ auto CommonBinding() {
       kCustomCallAttribute);
 }
 
-template <class Signature>
 ffi::Error HandleOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       std::string_view attrs, ffi::ThreadPool pool) {
-  for (size_t i = 0; i < results.size(); ++i) {
-    auto result = *results.get<ffi::AnyBuffer>(i);
-    cpu::PreferHugePages(result->untyped_data(), result->size_bytes());
-  }
-  return Bind<Signature>(operands, results, attrs, [&](const auto& args) {
-    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    return RunOnCpu(Signature::kOp, args, {std::max<int>(pool.num_threads(), 1), schedule});
+                       std::string_view node, ffi::ThreadPool pool) {
+  return Handle(operands, results, node, [&](const Op& op, const Call& call) {
+    return RunOnCpu(op, call,
+                    {std::max<int>(pool.num_threads(), 1),
+                     [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
   });
 }
-
-#define NORMOPS_HANDLE_ON_CPU(Signature)                              \
-  XLA_FFI_DEFINE_HANDLER(k##Signature##OnCpu, HandleOnCpu<Signature>, \
-                         CommonBinding().Ctx<ffi::ThreadPool>());     \
-  XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), Signature::kOp, "Host", k##Signature##OnCpu);
-NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_HANDLE_ON_CPU)
+XLA_FFI_DEFINE_HANDLER(kOnCpu, HandleOnCpu, CommonBinding().Ctx<ffi::ThreadPool>());
 
 #ifdef NORMOPS_CUDA_ARCHITECTURES
-template <class Signature>
 ffi::Error HandleOnGpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       std::string_view attrs, void* stream, ffi::ScratchAllocator scratch) {
-  return Bind<Signature>(operands, results, attrs, [&](const auto& args) {
-    return RunOnGpu(Signature::kOp, args, stream,
+                       std::string_view node, void* stream, ffi::ScratchAllocator scratch) {
+  return Handle(operands, results, node, [&](const Op& op, const Call& call) {
+    return RunOnGpu(op, call, stream,
                     [&](int64_t bytes) { return scratch.Allocate(bytes, 16).value_or(nullptr); });
   });
 }
-
-#define NORMOPS_HANDLE_ON_GPU(Signature)                                               \
-  XLA_FFI_DEFINE_HANDLER(                                                              \
-      k##Signature##OnGpu, HandleOnGpu<Signature>,                                     \
-      CommonBinding().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>()); \
-  XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), Signature::kOp, "CUDA", k##Signature##OnGpu);
-NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_HANDLE_ON_GPU)
+XLA_FFI_DEFINE_HANDLER(
+    kOnGpu, HandleOnGpu,
+    CommonBinding().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
 #endif
+
+[[maybe_unused]] const bool kRegistered = ForEachOpType([](const OpType& type) {
+  ffi::Ffi::RegisterStaticHandler(ffi::GetXlaFfiApi(), type.name, "Host", kOnCpu);
+#ifdef NORMOPS_CUDA_ARCHITECTURES
+  if (type.has_gpu_kernel)
+    ffi::Ffi::RegisterStaticHandler(ffi::GetXlaFfiApi(), type.name, "CUDA", kOnGpu);
+#endif
+});
 
 }  // namespace
 }  // namespace normops

@@ -1,7 +1,7 @@
 // Turns each op into its custom call when TensorFlow compiles a function with XLA.
 #include <vector>
 
-#include "cc/ops/all.h"
+#include "cc/kernels/register_kernel.h"
 #include "cc/xla/custom_call.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "xla/hlo/builder/xla_builder.h"
@@ -21,10 +21,10 @@ struct DynamicSize {
   xla::XlaOp size;
 };
 
-// A custom call takes static shapes only. It gets the whole buffer with zeros in the unused part,
-// which add nothing to any sum.
-xla::XlaOp PadWithZeros(int index, xla::XlaOp input, const xla::Shape& shape,
-                        std::vector<DynamicSize>& sizes) {
+// A custom call takes static shapes only. It gets the whole buffer, with `padding` in the unused
+// part.
+xla::XlaOp Pad(int index, xla::XlaOp input, const xla::Shape& shape, double padding,
+               std::vector<DynamicSize>& sizes) {
   const int rank = shape.dimensions().size();
   const size_t first = sizes.size();
   for (int axis = 0; axis < rank; ++axis) {
@@ -37,20 +37,19 @@ xla::XlaOp PadWithZeros(int index, xla::XlaOp input, const xla::Shape& shape,
     xla::XlaBuilder* builder = input.builder();
     const xla::XlaOp position =
         xla::Iota(builder, RowMajor(xla::S32, shape.dimensions()), sizes[i].from.axis);
-    const xla::XlaOp zero =
-        xla::ConvertElementType(xla::ConstantR0(builder, 0), shape.element_type());
+    const xla::XlaOp filler =
+        xla::ConvertElementType(xla::ConstantR0<float>(builder, padding), shape.element_type());
     input = xla::Select(xla::Lt(position, sizes[i].size), input,
-                        xla::Broadcast(zero, shape.dimensions()));
+                        xla::Broadcast(filler, shape.dimensions()));
   }
   return input;
 }
 
-template <class Signature>
 class Lowering : public tensorflow::XlaOpKernel {
  public:
-  explicit Lowering(tensorflow::OpKernelConstruction* context)
+  Lowering(tensorflow::OpKernelConstruction* context, const OpType& type)
       : XlaOpKernel(context), config_(EncodeBackendConfig(context->def())) {
-    OP_REQUIRES_OK(context, ReadAttrsOf(context->def(), signature_));
+    OP_REQUIRES_VALUE(op_, context, type.Make(context->def()));
   }
 
   void Compile(tensorflow::XlaOpKernelContext* context) override {
@@ -61,24 +60,25 @@ class Lowering : public tensorflow::XlaOpKernel {
     for (int i = 0; i < context->num_inputs(); ++i) {
       OP_REQUIRES_VALUE(const xla::Shape shape, context, context->InputXlaShape(i));
       inputs.emplace_back(shape.dimensions());
-      operands.push_back(PadWithZeros(i, context->Input(i), shape, dynamic_sizes));
+      operands.push_back(Pad(i, context->Input(i), shape, op_->type().padding(i), dynamic_sizes));
       operand_shapes.push_back(RowMajor(shape.element_type(), shape.dimensions()));
     }
-    OP_REQUIRES_VALUE(const Shapes outputs, context, signature_.OutputShapes(inputs));
+    OP_REQUIRES_VALUE(const Shapes outputs, context, op_->OutputShapes(inputs));
     for (int i = 0; i < context->num_outputs(); ++i) {
       result_shapes.push_back(RowMajor(context->output_xla_type(i), outputs[i].dim_sizes()));
     }
 
     const xla::XlaOp call = xla::CustomCallWithLayout(
-        context->builder(), Signature::kOp, operands, xla::ShapeUtil::MakeTupleShape(result_shapes),
-        operand_shapes, config_, /*has_side_effect=*/false, /*output_operand_aliasing=*/{},
+        context->builder(), op_->type().name, operands,
+        xla::ShapeUtil::MakeTupleShape(result_shapes), operand_shapes, config_,
+        /*has_side_effect=*/false, /*output_operand_aliasing=*/{},
         /*literal=*/nullptr, xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
     for (int i = 0; i < context->num_outputs(); ++i) {
       xla::XlaOp result = xla::GetTupleElement(call, i);
       for (const DynamicSize& dynamic : dynamic_sizes) {
-        const int axis = signature_.OutputAxis(dynamic.from, i);
+        const int axis = op_->OutputAxis(dynamic.from, i);
         OP_REQUIRES(context, axis != kMustBeStatic,
-                    Invalid(Signature::kOp, "under XLA the size of axis ", dynamic.from.axis,
+                    Invalid(op_->type().name, "under XLA the size of axis ", dynamic.from.axis,
                             " of input ", dynamic.from.input, " must not depend on data"));
         // The bounds differ where the input is broadcast.
         if (axis != kNoAxis && result_shapes[i].dimensions(axis) == dynamic.bound) {
@@ -90,20 +90,17 @@ class Lowering : public tensorflow::XlaOpKernel {
   }
 
  private:
-  Signature signature_;
+  std::unique_ptr<const Op> op_;
   const std::string config_;
 };
 
 // Not REGISTER_XLA_OP, which does nothing in a library loaded after the process has run any op.
-#define NORMOPS_LOWER_FOR_CPU(Signature) \
-  REGISTER_KERNEL_BUILDER(Name(Signature::kOp).Device("XLA_CPU_JIT"), Lowering<Signature>);
-NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_LOWER_FOR_CPU)
-
+[[maybe_unused]] const bool kRegistered = ForEachOpType([](const OpType& type) {
+  RegisterKernel<Lowering>(type, "XLA_CPU_JIT");
 #ifdef NORMOPS_CUDA_ARCHITECTURES
-#define NORMOPS_LOWER_FOR_GPU(Signature) \
-  REGISTER_KERNEL_BUILDER(Name(Signature::kOp).Device("XLA_GPU_JIT"), Lowering<Signature>);
-NORMOPS_FOR_EACH_SIGNATURE(NORMOPS_LOWER_FOR_GPU)
+  if (type.has_gpu_kernel) RegisterKernel<Lowering>(type, "XLA_GPU_JIT");
 #endif
+});
 
 }  // namespace
 }  // namespace normops

@@ -1,0 +1,75 @@
+// Parallel loops on a borrowed thread pool.
+#ifndef NORMOPS_CPU_BASE_THREAD_POOL_H_
+#define NORMOPS_CPU_BASE_THREAD_POOL_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace normops::cpu {
+
+struct Cancelled {};
+
+// TensorFlow's intra-op pool, or XLA's.
+struct ThreadPool {
+  // For a loop that may run long to call now and then, from any thread.
+  void ThrowIfCancelled() const {
+    if (is_cancelled && is_cancelled()) throw Cancelled();
+  }
+
+  int threads;
+  std::function<void(std::function<void()>)> schedule;
+  std::function<bool()> is_cancelled = nullptr;
+};
+
+// One thread's view of the tasks of a parallel loop.
+//
+// Each thread begins on a range of its own, and then helps with the others. So threads work far
+// apart, on long runs of memory, and the caller meets the same part of a tensor in every op, which
+// may still be in its cache.
+class TaskQueue {
+ public:
+  struct alignas(64) Range {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  TaskQueue(std::vector<Range>& ranges, size_t own) : ranges_(ranges), own_(own) { Claim(); }
+
+  bool empty() const { return drained_ == ranges_.size(); }
+  int64_t front() const { return task_; }
+  void pop() {
+    ++finished_;
+    Claim();
+  }
+  int64_t finished() const { return finished_; }
+
+ private:
+  void Claim();
+
+  std::vector<Range>& ranges_;
+  const size_t own_;
+  size_t drained_ = 0;
+  int64_t task_ = 0, finished_ = 0;
+};
+
+// Runs `work` on up to `threads` threads, the caller among them; each must drain its queue.
+//
+// The caller waits only for tasks that have begun, never for a helper to wake. So a short loop does
+// not pay for the wake-up, and a loop started from inside the pool cannot deadlock.
+// If any thread throws, so does the caller, once all have stopped.
+void RunWorkers(const ThreadPool& pool, int threads, int64_t tasks,
+                const std::function<void(TaskQueue&)>& work);
+
+// For tasks that keep nothing from one to the next.
+template <class Task>
+void ParallelFor(const ThreadPool& pool, int threads, int64_t tasks, const Task& task) {
+  RunWorkers(pool, threads, tasks, [&](TaskQueue& queue) {
+    for (; !queue.empty(); queue.pop()) task(queue.front());
+  });
+}
+
+}  // namespace normops::cpu
+
+#endif  // NORMOPS_CPU_BASE_THREAD_POOL_H_

@@ -1,0 +1,234 @@
+#include "cc/cpu/vectors/driver.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cc/cpu/base/scalar.h"
+
+namespace normops::cpu {
+namespace {
+
+// Sums over vectors, one for each channel. Terms gather in F, which is fast, and move to double
+// before their rounding errors add up.
+template <class F>
+class ChannelSums {
+ public:
+  explicit ChannelSums(int64_t channels) : recent_(channels), totals_(channels) {}
+
+  // Null when there are no sums to keep.
+  F* recent(int64_t channel) { return recent_.empty() ? nullptr : &recent_[channel]; }
+  double* totals(int64_t channel) { return totals_.empty() ? nullptr : &totals_[channel]; }
+
+  // Says that each of recent() has been added to so many times.
+  void Count(int64_t additions) {
+    if ((additions_ += additions) >= kMaxAdditions) Settle();
+  }
+
+  // Brings totals() up to date.
+  void Settle() {
+    F* const recent = recent_.data();
+    double* const totals = totals_.data();
+#pragma omp simd
+    for (size_t c = 0; c < totals_.size(); ++c) {
+      totals[c] += recent[c];
+      recent[c] = 0;
+    }
+    additions_ = 0;
+  }
+
+  void ClearTotals() { std::fill(totals_.begin(), totals_.end(), 0.0); }
+
+ private:
+  static constexpr int64_t kMaxAdditions = 32;
+
+  std::vector<F> recent_;
+  std::vector<double> totals_;
+  int64_t additions_ = 0;
+};
+
+template <class F>
+class Driver {
+ public:
+  Driver(const Job<F>& job, const Plan& plan, const ThreadPool& pool)
+      : job_(job),
+        output_(job.channel_output),
+        plan_(plan),
+        pool_(pool),
+        segments_(plan.segments.parts()),
+        groups_(plan.groups.parts()),
+        stride_(Planes<F>::StrideFor(plan.max_tile_vectors())),
+        tile_scratch_((job.factors + segments_ * job.sums) * stride_) {}
+
+  void Run() {
+    if (output_.data != nullptr && (groups_ > 1 || output_.pooled)) {
+      group_sums_.resize(groups_ * (output_.pooled ? segments_ : plan_.extents.axis));
+    }
+    plan_.split ? RunSplit() : RunFused();
+    if (!group_sums_.empty()) AddGroupSums();
+  }
+
+ private:
+  // Each tile is reduced and then written while it is in cache.
+  void RunFused() {
+    RunWorkers(pool_, plan_.threads, groups_, [&](TaskQueue& queue) {
+      const auto worker = job_.make_worker();
+      std::vector<F> scratch(tile_scratch_);
+      ChannelSums<F> channel_sums(output_.data ? plan_.extents.axis : 0);
+      for (; !queue.empty(); queue.pop()) {
+        const int64_t group = queue.front();
+        for (int64_t t = plan_.groups.begin(group); t < plan_.groups.begin(group + 1); ++t) {
+          const Tile first = plan_.At(t, 0);
+          const auto segment = [&](int64_t s) { return s == 0 ? first : plan_.At(t, s); };
+          for (int64_t s = 0; s < segments_; ++s) {
+            worker->Reduce(segment(s), Sums(scratch.data(), s));
+          }
+          const OutlierWriter outliers = Prepare(*worker, first, scratch.data());
+          if (!job_.writes) continue;
+          int64_t additions = 0;
+          // Backwards: if not all of the tile is still in cache, its end is.
+          for (int64_t s = segments_ - 1; s >= 0; --s) {
+            const Tile part = segment(s);
+            additions =
+                Write(*worker, part, scratch.data(), outliers, channel_sums, part.first_channel);
+          }
+          channel_sums.Count(additions);
+        }
+        StoreGroupSums(channel_sums, group, 0, segments_);
+      }
+    });
+  }
+
+  // All segments of all tiles are reduced, and then all written.
+  void RunSplit() {
+    std::vector<F> all_scratch(plan_.tiles * tile_scratch_);
+    const auto scratch = [&](int64_t t) { return all_scratch.data() + t * tile_scratch_; };
+    std::vector<OutlierWriter> outliers(plan_.tiles);
+    std::vector<std::atomic<int64_t>> reduced(plan_.tiles);
+
+    RunWorkers(pool_, plan_.threads, plan_.tiles * segments_, [&](TaskQueue& queue) {
+      const auto worker = job_.make_worker();
+      for (; !queue.empty(); queue.pop()) {
+        const int64_t t = queue.front() / segments_, s = queue.front() % segments_;
+        worker->Reduce(plan_.At(t, s), Sums(scratch(t), s));
+        if (++reduced[t] == segments_) outliers[t] = Prepare(*worker, plan_.At(t, 0), scratch(t));
+      }
+    });
+    if (!job_.writes) return;
+
+    RunWorkers(pool_, plan_.threads, groups_ * segments_, [&](TaskQueue& queue) {
+      const auto worker = job_.make_worker();
+      ChannelSums<F> channel_sums(output_.data ? plan_.segments.max_size() : 0);
+      for (; !queue.empty(); queue.pop()) {
+        const int64_t task = groups_ * segments_ - 1 - queue.front();  // backwards, as above
+        const int64_t group = task / segments_, s = task % segments_;
+        for (int64_t t = plan_.groups.begin(group); t < plan_.groups.begin(group + 1); ++t) {
+          channel_sums.Count(
+              Write(*worker, plan_.At(t, s), scratch(t), outliers[t], channel_sums, 0));
+        }
+        StoreGroupSums(channel_sums, group, s, s + 1);
+      }
+    });
+  }
+
+  // A tile's scratch holds its factors, then the sums of each segment.
+  Planes<F> Factors(F* scratch) const { return {scratch, stride_}; }
+  Planes<F> Sums(F* scratch, int64_t segment) const {
+    return {scratch + (job_.factors + segment * job_.sums) * stride_, stride_};
+  }
+
+  OutlierWriter Prepare(TileWorker<F>& worker, const Tile& tile, F* scratch) const {
+    // Wider than F, so that the number of segments does not show in the error.
+    using Wide = std::conditional_t<std::is_same_v<F, float>, double, long double>;
+    for (int k = 0; k < job_.sums && segments_ > 1; ++k) {
+      const int64_t count = tile.vectors();
+      Wide totals[kMaxTileVectors];
+      std::fill_n(totals, count, 0);
+      for (int64_t s = 0; s < segments_; ++s) {
+        const F* const sums = Sums(scratch, s)[k];
+#pragma omp simd
+        for (int64_t v = 0; v < count; ++v) totals[v] += sums[v];
+      }
+      std::copy_n(totals, count, Sums(scratch, 0)[k]);
+    }
+    return worker.Prepare(tile, Sums(scratch, 0), Factors(scratch));
+  }
+
+  int64_t Write(TileWorker<F>& worker, const Tile& segment, F* scratch,
+                const OutlierWriter& outliers, ChannelSums<F>& sums, int64_t first_sum) const {
+    if (!outliers) return worker.Write(segment, Factors(scratch), sums.recent(first_sum));
+    const auto store_outliers = outliers(segment, sums.totals(first_sum));
+    const int64_t additions = worker.Write(segment, Factors(scratch), sums.recent(first_sum));
+    store_outliers();
+    return additions;
+  }
+
+  // Takes a finished group's sums for the segments in [begin, end).
+  void StoreGroupSums(ChannelSums<F>& channel_sums, int64_t group, int64_t begin, int64_t end) {
+    if (output_.data == nullptr) return;
+    channel_sums.Settle();
+    for (int64_t s = begin; s < end; ++s) {
+      const int64_t first = plan_.segments.begin(s), count = plan_.segments.size(s);
+      const double* totals = channel_sums.totals(first - plan_.segments.begin(begin));
+      if (output_.pooled) {
+        group_sums_[group * segments_ + s] = std::accumulate(totals, totals + count, 0.0L);
+      } else if (groups_ > 1) {
+        std::copy_n(totals, count, &group_sums_[group * plan_.extents.axis + first]);
+      } else {
+        StoreTotals(totals, first, count);
+      }
+    }
+    channel_sums.ClearTotals();
+  }
+
+  void AddGroupSums() const {
+    if (output_.pooled) {
+      const double total = std::accumulate(group_sums_.begin(), group_sums_.end(), 0.0L);
+      return StoreTotals(&total, 0, 1);
+    }
+    ParallelFor(pool_, plan_.threads, segments_, [&](int64_t segment) {
+      const int64_t first = plan_.segments.begin(segment), count = plan_.segments.size(segment);
+      std::vector<double> totals(count);
+      for (int64_t group = 0; group < groups_; ++group) {
+        const F* sums = &group_sums_[group * plan_.extents.axis + first];
+#pragma omp simd
+        for (int64_t c = 0; c < count; ++c) totals[c] += sums[c];
+      }
+      StoreTotals(totals.data(), first, count);
+    });
+  }
+
+  void StoreTotals(const double* totals, int64_t first, int64_t count) const {
+    VisitType(output_.dtype, [&](auto stored) {
+      void* const data = output_.data;
+#pragma omp simd
+      for (int64_t c = 0; c < count; ++c) StoreScalar<decltype(stored)>(totals[c], data, first + c);
+    });
+  }
+
+  const Job<F>& job_;
+  const ChannelOutput output_;
+  const Plan& plan_;
+  const ThreadPool& pool_;
+  const int64_t segments_, groups_, stride_, tile_scratch_;
+  std::vector<F> group_sums_;
+};
+
+}  // namespace
+
+template <class F>
+void Drive(const Job<F>& job, const Plan& plan, const ThreadPool& pool) {
+  Driver<F>(job, plan, pool).Run();
+}
+
+template void Drive(const Job<float>&, const Plan&, const ThreadPool&);
+template void Drive(const Job<double>&, const Plan&, const ThreadPool&);
+
+void Run(const Fill& fill) {
+  VisitType(fill.dtype, [&](auto stored) {
+    for (int64_t i = 0; i < fill.count; ++i)
+      StoreScalar<decltype(stored)>(fill.value, fill.data, i);
+  });
+}
+
+}  // namespace normops::cpu
