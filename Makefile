@@ -5,7 +5,7 @@ BIN := .venv/bin
 LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo demo-triplet test stress bench gpu-check wheel lint format build clean
+.PHONY: demo demo-triplet test stress store bench gpu-check wheel lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
@@ -13,7 +13,7 @@ demo: build
 demo-triplet: build
 	$(BIN)/python examples/triplet_digits.py
 
-SANITIZED = $$(PYTHONPATH=tests $(BIN)/python tests/stress/sanitized_targets.py)
+SANITIZED = $$(PYTHONPATH=tests/support $(BIN)/python tests/stress/sanitized_targets.py)
 
 test: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
@@ -23,6 +23,9 @@ stress: export NORMOPS_STRESS = 1
 stress: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup tests/stress $(PYTEST_FLAGS)
+
+store: build
+	PYTHONPATH=.:tests/support $(BIN)/python tests/test_stored_models.py
 
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers

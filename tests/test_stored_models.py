@@ -1,6 +1,6 @@
 """Models stored by earlier releases still load, and give the outputs they gave then.
 
-Never change a folder of tests/stored. To add one for a release: python tests/test_stored_models.py
+Never change a folder of tests/stored. To add one for a release: make store
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from everywhere import OPS, model_of_every_layer
+from op_table import OPS, model_of_every_layer
 from reference import normal
 
 import tf_normops

@@ -1,13 +1,14 @@
 """Fused L2 normalisation and L2 distances for TensorFlow."""
 
-# Importing these registers gradients, batching rules and Keras objects.
-from tf_normops import _gradients, _pairwise_gradients, _private_api, layers, losses  # noqa: F401
-from tf_normops._distance import l2_distance, squared_l2_distance
-from tf_normops._library import build_info
-from tf_normops._normalize import cross_channel_norm, l2_normalize
-from tf_normops._pairwise import nearest_neighbors, pairwise_distance
-from tf_normops._portable import portable
-from tf_normops._similarity import cosine_similarity
+from tf_normops import layers, losses
+from tf_normops._ops.cosine_similarity import cosine_similarity
+from tf_normops._ops.cross_channel_norm import cross_channel_norm
+from tf_normops._ops.l2_normalize import l2_normalize
+from tf_normops._ops.nearest_neighbors import nearest_neighbors
+from tf_normops._ops.pairwise_distance import pairwise_distance
+from tf_normops._ops.row_distance import l2_distance, squared_l2_distance
+from tf_normops._runtime.library import build_info
+from tf_normops._runtime.portable import portable
 from tf_normops._version import __version__
 
 __all__ = [

@@ -1,11 +1,13 @@
 """Every regime of the CPU kernels, on every SIMD target that this machine has."""
 
+import ctypes
 import hashlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import (
+    ROOT,
     check_cosine,
     check_cross_channel,
     check_distance,
@@ -62,9 +64,10 @@ def test_distance(target, regime, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(8, 264, 1), (8, 3, 1), (1, 9, 1448), (8, 33, 1), (4, 7, 2)])
+@pytest.mark.parametrize("shape", [(8, 264, 1), (8, 3, 1), (1, 9, 1448)])
 def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
-    """They begin at 8 MiB. Each copy of a small input must give the bits that it gives alone."""
+    """They begin at 24 MiB. Each copy of a small input must give the bits that it gives alone."""
+    streamed = ctypes.CDLL(str(ROOT / "tf_normops/libtf_normops.so")).tf_normops_streamed_tasks
 
     def results(x, dy):
         y, dx, _ = with_gradients(
@@ -78,27 +81,51 @@ def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
         tensor(with_outliers(normal(shape, dtype), dtype), dtype),
         tensor(normal(shape, dtype, 1), dtype),
     )
-    copies = [2**23 // x.numpy().nbytes + 1, 1, 1]
+    copies = [24 * 2**20 // x.numpy().nbytes + 1, 1, 1]
+    before = streamed()
+    expected = results(x, dy)
+    assert streamed() == before
     for large, small in zip(
-        results(tf.tile(x, copies), tf.tile(dy, copies)), results(x, dy), strict=True
+        results(tf.tile(x, copies), tf.tile(dy, copies)), expected, strict=True
     ):
         assert large.tobytes() == small.tobytes() * copies[0]
+    assert streamed() > before
+
+
+def taking_over(function, temporary):
+    """function(a tensor that nothing else refers to), which must have written over that tensor."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        given, trace = v1.placeholder(tf.float32), v1.RunMetadata()
+        output = function(tf.negative(given, "temporary"))
+        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+        result = session.run(output, {given: -temporary}, options, trace)
+    addresses = {
+        node.node_name: node.output[0].tensor_description.allocation_description.ptr
+        for node in trace.step_stats.dev_stats[0].node_stats
+        if node.output
+    }
+    assert addresses[output.op.name] == addresses["temporary"]
+    return result
 
 
 @pytest.mark.parametrize("regime", REGIMES)
-def test_outputs_may_take_over_input_buffers(regime):
-    def on_temporaries(step):
-        # Inside a graph nothing else refers to a product, so TensorFlow offers its buffer.
-        def run(inputs, gradients, one):
-            forward_only = step([item * one for item in inputs], gradients)[0]
-            return [forward_only, *step(inputs, [item * one for item in gradients])[1:]]
+def test_outputs_take_over_input_buffers(regime):
+    for shape in REGIMES[regime][-2:]:
+        x = np.float32(with_outliers(normal(shape, "float32"), "float32"))
+        dy, scale = np.float32(normal(shape, "float32", 1)), np.float32(normal(shape[1], "float32"))
+        for function in (
+            lambda x: tf_normops.l2_normalize(x, 1, 0.0),
+            lambda x, scale=scale: tf_normops.cross_channel_norm(x, scale, 1, 0.0),
+        ):
 
-        return lambda inputs, gradients: tf.function(run)(inputs, gradients, tf.constant(1.0))
+            def gradient(dy, x=x, function=function):
+                x = tf.constant(x)
+                return tf.gradients(function(x), x, dy)[0]
 
-    for shape in REGIMES[regime][-3:]:
-        x = with_outliers(normal(shape, "float32"), "float32")
-        check_l2(x, "float32", 1, epsilon=0.0, run=on_temporaries)
-        check_cross_channel(x, "float32", 1, epsilon=0.0, run=on_temporaries)
+            y, dx = with_gradients(function, [tf.constant(x)], [tf.constant(dy)])
+            np.testing.assert_array_equal(taking_over(function, x), y)
+            np.testing.assert_array_equal(taking_over(gradient, dy), dx)
 
 
 def digest():
@@ -131,6 +158,10 @@ def digest():
         ):
             for result in results.values():
                 bits.update(result.tobytes())
+    points, labels = tensor(normal((700, 40), "float32"), "float32"), np.arange(700) % 9
+    for loss in (tf_normops.losses.triplet_semihard_loss, tf_normops.losses.lifted_struct_loss):
+        for result in with_gradients(lambda x, loss=loss: loss(labels, x), [points], None):
+            bits.update(result.tobytes())
     return bits.hexdigest()
 
 

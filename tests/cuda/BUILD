@@ -1,12 +1,12 @@
 load("//bazel:rules.bzl", "COPTS")
 
 CUDA_SOURCES = [
-    "cosine",
-    "distance",
-    "neighbors",
-    "normalize",
-    "normalize_grad",
-    "pairwise",
+    "pairs/matrix",
+    "pairs/neighbors",
+    "vectors/cosine",
+    "vectors/distance",
+    "vectors/normalize",
+    "vectors/normalize_grad",
 ]
 
 # Bazel compiles no .cu file, so each gets a one-line wrapper.
@@ -32,10 +32,11 @@ cc_binary(
     name = "libemulated.so",
     srcs = [name + "_on_host.cc" for name in CUDA_SOURCES] + glob(["emulator/*.cc"]) + [
         "c_api.cc",
-        "//cc/cuda:plan.cc",
+        "//cc/cuda:vectors/plan.cc",
     ],
     copts = COPTS + SANITIZERS + [
         "-O1",
+        "-UNDEBUG",
         "-fvisibility=default",
         "-Wno-unknown-pragmas",
     ],
@@ -43,6 +44,6 @@ cc_binary(
     linkshared = True,
     deps = [
         ":sources",
-        "//tests:backend_api",
+        "//tests/support:backend_api",
     ],
 )

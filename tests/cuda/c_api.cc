@@ -2,7 +2,7 @@
 #include <cuda_runtime.h>
 
 #include "cc/cuda/backend.h"
-#include "tests/backend_api.h"
+#include "tests/support/backend_api.h"
 
 namespace {
 

@@ -22,7 +22,7 @@ SANITIZER_FOUND_ERRORS = 86
 
 
 def build(folder, emulate):
-    sources = [*(ROOT / "cc/cuda").glob("*.c[cu]"), HERE / "c_api.cc"]
+    sources = [*(ROOT / "cc/cuda").rglob("*.c[cu]"), HERE / "c_api.cc"]
     if emulate:
         sources.append(HERE / "emulator/emulator.cc")
         linker = ["g++"]
@@ -73,7 +73,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         library = build(Path(folder), emulate)
         os.environ["NORMOPS_BACKEND_LIBRARY"] = str(library)
-        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests", HERE]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support", HERE]))
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
         def verdict(command):

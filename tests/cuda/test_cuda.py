@@ -11,7 +11,7 @@ from sanitized import pass_sanitized, run_sanitized
 from tensorflow.python.framework import kernels
 
 import tf_normops
-from tf_normops._library import ops
+from tf_normops._runtime.op import OPS
 
 EMULATED = ROOT / "bazel-bin/tests/cuda/libemulated.so"
 
@@ -54,18 +54,14 @@ def test_the_emulator_catches(fault, report):
 def test_gpu_kernels_are_registered_exactly_when_built():
     built = "NORMOPS_NVCC=/" in (ROOT / ".bazelrc.configured").read_text()
     assert bool(tf_normops.build_info()["cuda_architectures"]) == built
-    names = [
-        value._tf_api_names[0] for value in vars(ops).values() if hasattr(value, "_tf_api_names")
-    ]
-    by_op = {}
-    for kernel in kernels.get_all_registered_kernels().kernel:
-        if kernel.op.startswith("Normops>"):
-            dtypes = by_op.setdefault(kernel.op, set())
-            if kernel.device_type == "GPU":
-                types = kernel.constraint[0].allowed_values.list.type
-                dtypes.update(tf.as_dtype(number).name for number in types)
-    assert len(by_op) == len({name for name in names if name.startswith("normops_")})
-    assert all(dtypes == (set(DTYPES) if built else set()) for dtypes in by_op.values())
+    on_gpu = {
+        kernel.op: {tf.as_dtype(n).name for n in kernel.constraint[0].allowed_values.list.type}
+        for kernel in kernels.get_all_registered_kernels().kernel
+        if kernel.op.startswith("Normops>") and kernel.device_type == "GPU"
+    }
+    assert on_gpu == {
+        name: set(DTYPES) for name, op in OPS.items() if built and "GPU" in op.devices
+    }
 
 
 def test_the_library_exports_and_borrows_no_cuda_symbol():

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from everywhere import custom_ops, every_op, model_of_every_layer
+from op_table import custom_ops, every_op, model_of_every_layer
 from reference import MODES, normal
 
 import tf_normops
@@ -108,7 +108,7 @@ def test_batched_normalization_stays_fused():
     function = tf.function(lambda x: tf.vectorized_map(tf_normops.l2_normalize, x))
     concrete = function.get_concrete_function(tf.TensorSpec((2, 3)))
     assert custom_ops(concrete)
-    assert "Rsqrt" not in str(concrete.graph.as_graph_def())
+    assert "Sqrt" not in str(concrete.graph.as_graph_def())
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -126,9 +126,16 @@ def test_finite_at_the_zero_vector(dtype, epsilon, mode):
 
 
 def test_the_same_tensor_as_both_inputs():
-    x = tf.constant(normal((2, 3), "float64"))
-    second = gradient_of(gradient_of(lambda x: tf_normops.squared_l2_distance(x, x)))
-    np.testing.assert_array_equal(second(x), np.zeros(6))
+    """Each input's share of a derivative must be counted once, as it is for two equal tensors."""
+    x = tf.constant(normal((3, 3), "float64"))
+    for function in (
+        tf_normops.pairwise_distance,
+        lambda x, y: tf_normops.nearest_neighbors(x, y, 3)[0],
+    ):
+        same = gradient_of(gradient_of(lambda x, f=function: f(x, x)))(x)
+        apart = gradient_of(gradient_of(lambda x, f=function: f(x, x * 1)))(x)
+        assert np.abs(apart).min() > 1e-3
+        np.testing.assert_allclose(same, apart, 1e-10)
 
 
 def test_a_gradient_penalty_trains():

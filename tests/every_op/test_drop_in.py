@@ -1,16 +1,16 @@
 """Whatever tf.math.l2_normalize takes, and wherever it runs."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow as tf
-from everywhere import custom_ops, every_op
-from harness import run_python, with_gradients
+from harness import with_gradients
+from op_table import custom_ops, every_op
 from reference import normal
+from replicas import on_mirrored, on_two_workers
 
 import tf_normops
 
@@ -56,9 +56,24 @@ def test_axis_and_epsilon_as_tensors(function):
 
 @every_op
 def test_a_symbolic_keras_tensor_names_the_layer(op):
-    with pytest.raises(TypeError, match=r"use the layer (tf_normops|keras)\.layers\.\w+") as raised:
+    with pytest.raises(TypeError, match=r"symbolic Keras tensor.*layers\.\w+$") as raised:
         op.function(*(keras.Input(batch_shape=shape or (1,)) for shape in op.shapes))
     assert str(raised.value).rpartition(".")[2] in [*tf_normops.layers.__all__, "Lambda"]
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("convert", "way_out"),
+    [
+        (tf.RaggedTensor.from_tensor, "to_tensor"),
+        (tf.sparse.from_dense, "to_dense"),
+        (lambda x: scipy.sparse.csr_array(x.numpy()), "toarray"),
+    ],
+)
+def test_an_input_that_is_not_dense(op, convert, way_out):
+    _, *others = op.inputs()
+    with pytest.raises(TypeError, match=rf"^\w+: \w+ is \w+, but must be dense; .*{way_out}\(\)"):
+        op.function(convert(tf.ones((2, 2), tf.float64)), *others)
 
 
 @every_op
@@ -84,19 +99,8 @@ def test_from_many_threads_at_once():
 
 
 DISTRIBUTED = """
-import sys
-import tensorflow as tf
-
-if sys.argv[1] == "mirrored":
-    (cpu,) = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-else:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-assert strategy.num_replicas_in_sync == 2
-
 import keras, numpy as np
-from everywhere import model_of_every_layer
+from op_table import model_of_every_layer
 from reference import normal
 
 x = tf.constant(normal((8, 4, 3), "float32"), tf.float32)
@@ -124,20 +128,6 @@ for found, expected in zip(step(), gradients(alone, x), strict=True):
 """
 
 
-def test_mirrored_strategy():
-    run_python(DISTRIBUTED, "mirrored")
-
-
-def test_multi_worker_mirrored_strategy():
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (one, two)]}
-
-    def worker(index):
-        config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-        run_python(DISTRIBUTED, "workers", TF_CONFIG=json.dumps(config))
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(worker, range(2)))
+@pytest.mark.parametrize("run", [on_mirrored, on_two_workers])
+def test_on_two_replicas(run):
+    run(DISTRIBUTED)

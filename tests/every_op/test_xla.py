@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from everywhere import every_op, model_of_every_layer
 from harness import check_cross_channel, check_distance, check_l2, run_python, with_gradients
+from op_table import every_op, model_of_every_layer
 from reference import DTYPES, normal, with_outliers
 
 import tf_normops
@@ -22,10 +22,9 @@ def test_same_results_as_without_xla(op, dtype):
     upstream = [op.function(*inputs) + 1]
     expected = with_gradients(op.function, inputs, upstream)
     results = with_gradients(op.function, inputs, upstream, compiled)
-    np.testing.assert_array_equal(results[0], expected[0])
-    for result, value in zip(results[1:], expected[1:], strict=True):
+    for i, (result, value) in enumerate(zip(results, expected, strict=True)):
         # XLA rounds stock ops its own way, such as the sum that undoes a broadcast.
-        ulps = 2 * np.finfo(dtype).eps * np.abs(value).max() if op.gradient_has_stock_sums else 0
+        ulps = 2 * np.finfo(dtype).eps * np.abs(value).max() if i >= op.stock_ops_from else 0
         np.testing.assert_allclose(result, value, rtol=0, atol=ulps)
     function = compiled(lambda *inputs: op.function(*inputs))
     assert "Normops>" in function.experimental_get_compiler_ir(*inputs)("optimized_hlo")
@@ -60,6 +59,7 @@ def test_operands_that_xla_would_lay_out_differently():
         lambda rows, other: tf_normops.pairwise_distance(other[None], rows),
         lambda rows, other: tf_normops.nearest_neighbors(rows, tf.stack([other, -other]))[0],
         lambda rows, other: tf_normops.squared_l2_distance(other[None], rows),
+        lambda rows, other: tf_normops.losses.lifted_struct_loss(rows[:, 1] > 0, rows * other),
     ],
 )
 def test_a_batch_size_that_depends_on_data(function):

@@ -220,3 +220,35 @@ def test_a_saved_model_trains_further(tmp_path):
         ):
             weight.assign_sub(0.2 * gradient)
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.parametrize(
+    "layer",
+    [L2Normalization, CrossChannelNormalization, L2Distance, SquaredL2Distance, CosineSimilarity],
+)
+def test_layers_cast_integers(layer, policy):
+    pixels = np.uint8([[30, 40], [200, 0]])
+    inputs = pixels if "Norm" in layer.__name__ else [pixels, pixels[::-1]]
+    symbols = keras.tree.map_structure(lambda _: keras.Input((2,), dtype="uint8"), inputs)
+    model = keras.Model(symbols, layer(dtype=policy)(symbols))
+    expected = layer(dtype=policy)(keras.tree.map_structure(np.float32, inputs))
+    assert model.output.dtype == expected.dtype
+    np.testing.assert_array_equal(model.predict(inputs, verbose=0), expected)
+
+
+@keras.saving.register_keras_serializable("tests")
+def distances_to_two(x):
+    return tf_normops.pairwise_distance(x, tf.eye(2, 3))
+
+
+@pytest.mark.parametrize("function", [distances_to_two, tf_normops.pairwise_distance])
+def test_the_lambda_that_an_error_advises_saves_and_reloads(function, tmp_path):
+    x = keras.Input((4, 3))
+    with pytest.raises(TypeError, match=r"register_keras_serializable.*Lambda"):
+        function(x)
+    model, data = keras.Model(x, keras.layers.Lambda(function)(x)), normal((2, 4, 3), "float32")
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(
+        keras.saving.load_model(tmp_path / "model.keras")(data), model(data)
+    )

@@ -1,14 +1,19 @@
 """The metric-learning losses against their definitions, written as loops."""
 
-import itertools
+import contextlib
+import functools
+import json
 
+import h5py
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from everywhere import custom_ops
-from harness import run_python, with_gradients
+from harness import eagerly, run_python, tensor, with_gradients
+from loss_reference import RULES, euclidean_mining, mining_loss
+from op_table import custom_ops
 from reference import normal, pairwise
+from simd_targets import target as target
 
 import tf_normops
 from tf_normops import losses
@@ -18,29 +23,74 @@ MINING = [losses.triplet_semihard_loss, losses.triplet_hard_loss, losses.lifted_
 CLASSES = [losses.TripletSemiHardLoss, losses.TripletHardLoss, losses.LiftedStructLoss]
 
 
+BY_RULE = dict(
+    zip(RULES, [*MINING[:2], functools.partial(MINING[1], soft=True), MINING[2]], strict=True)
+)
+P, P_LABELS = np.float32([[0, 0], [2, 0], [1, 0], [5, 0]]), np.array([0, 0, 1, 1])
+
+
 def by_definition(function, labels, distances, margin):
-    pairs = [
-        (a, p) for a, p in itertools.permutations(range(len(labels)), 2) if labels[a] == labels[p]
-    ]
-    negatives = [row[labels != label] for row, label in zip(distances, labels, strict=True)]
-    terms = []
-    if function is losses.triplet_hard_loss:
-        for a, row in enumerate(distances):
-            farthest = max((row[p] for anchor, p in pairs if anchor == a), default=0)
-            terms.append(max(farthest - negatives[a].min() + margin, 0))
-    for a, p in pairs:
-        if function is losses.triplet_semihard_loss:
-            negative = min(negatives[a][negatives[a] > distances[a, p]], default=negatives[a].max())
-            terms.append(max(margin + distances[a, p] - negative, 0))
-        if function is losses.lifted_struct_loss:
-            others = np.concatenate([negatives[a], negatives[p]])
-            terms.append(max(distances[a, p] + np.logaddexp.reduce(margin - others), 0) ** 2 / 2)
-    return np.mean(terms)
+    rule = next(rule for rule in RULES if BY_RULE[rule] is function)
+    return mining_loss(rule, labels, distances, margin)[0]
+
+
+@pytest.fixture(params=["kernel", "stock"])
+def form(request):
+    with tf_normops.portable() if request.param == "stock" else contextlib.nullcontext():
+        yield
+
+
+def check_rule(rule, size, length, classes, dtype, run=eagerly):
+    """With a sample in five absent, and weights for the others."""
+    rng = np.random.default_rng(size)
+    # On a grid, float32's rounding cannot change which negative is chosen.
+    x = (
+        rng.integers(-40, 40, (size, length)) / 64
+        if dtype == "float32"
+        else rng.random((size, length))
+    )
+    labels, weights = rng.integers(classes, size=size), rng.integers(5, size=size) / 2
+    loss, dx = with_gradients(
+        lambda x: BY_RULE[rule](labels, x, 0.3, sample_weight=weights),
+        [tensor(x, dtype)],
+        None,
+        run,
+    )
+    expected, gradient = euclidean_mining(rule, labels, x, 0.3, weights)
+    tolerance = 1e-10 if dtype == "float64" else 1e-5
+    np.testing.assert_allclose(loss, expected, tolerance)
+    np.testing.assert_allclose(dx, gradient, 0, tolerance * np.abs(gradient).max())
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_regime_of_the_kernel(target, rule, dtype):
+    """(size, length, classes): by differences, by rows, in blocks, and with large classes."""
+    for regime in [(7, 3, 2), (4, 20, 2), (150, 70, 40), (130, 17, 2), (60, 300, 5)]:
+        check_rule(rule, *regime, dtype)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("classes", [2, 20])
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_both_regimes_of_the_stock_form(rule, classes, jit_compile):
+    with tf_normops.portable():
+        check_rule(rule, 67, 3, classes, "float64", tf.function(jit_compile=jit_compile))
+
+
+def test_triplets_in_several_rounds():
+    """Two classes of 600 have more edges than the kernel keeps at once."""
+    x, labels = tf.constant(normal((1200, 2), "float64")), np.arange(1200) % 2
+    loss = functools.partial(losses.triplet_semihard_loss, labels)
+    with tf_normops.portable():
+        expected = with_gradients(loss, [x], None)
+    for result, value in zip(with_gradients(loss, [x], None), expected, strict=True):
+        np.testing.assert_allclose(result, value, 1e-9, 1e-12)
 
 
 @pytest.mark.parametrize("function", MINING)
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_values(function, jit_compile):
+def test_values(function, jit_compile, form):
     spec = [tf.TensorSpec([None, 1], tf.int64), tf.TensorSpec([None, 2], tf.float64)]
     traced = tf.function(lambda *batch: function(*batch, 0.7), spec, jit_compile=jit_compile)
     for seed, size in enumerate([3, 8, 9, 33]):
@@ -92,13 +142,17 @@ def test_metrics(function):
     x = normal((9, 3), "float64")
     for name, metric in [("squared-L2", "sqeuclidean"), ("angular", "cosine")]:
         expected = by_definition(function, LABELS, pairwise(x, x, metric).value.astype(float), 1)
-        for given in (name, lambda x, metric=metric: tf_normops.pairwise_distance(x, None, metric)):
+        for given in (
+            name,
+            metric,
+            lambda x, metric=metric: tf_normops.pairwise_distance(x, None, metric),
+        ):
             np.testing.assert_allclose(function(LABELS, x, distance_metric=given), expected, 1e-9)
 
 
 @pytest.mark.parametrize("function", MINING)
 @pytest.mark.parametrize("labels", [[0, 1, 2], [0, 0, 0], [0], []])
-def test_a_batch_with_nothing_to_learn(function, labels):
+def test_a_batch_with_nothing_to_learn(function, labels, form):
     x = tf.constant([[0.0], [1], [3]])[: len(labels)]
     loss, gradient = with_gradients(lambda x: function(labels, x), [x], [tf.ones([])])
     assert loss == 0
@@ -106,7 +160,7 @@ def test_a_batch_with_nothing_to_learn(function, labels):
 
 
 @pytest.mark.parametrize("function", MINING)
-def test_duplicates_are_finite_and_nan_shows(function):
+def test_duplicates_are_finite_and_nan_shows(function, form):
     x = tf.zeros((9, 3), tf.float16)
     loss, gradient = with_gradients(lambda x: function(LABELS, x), [x], [tf.ones([])])
     assert loss.dtype == np.float32 and loss > 0
@@ -130,7 +184,7 @@ def test_large_labels(function, cls):
     for base in (2**24, 2**62):
         np.testing.assert_allclose(model.evaluate(x, small + base, verbose=0), expected, 1e-6)
     merged = tf.constant(small + 2**24, tf.float32)
-    with pytest.raises(ValueError, match=cls.__name__):
+    with pytest.raises(ValueError, match=f"{cls.__name__}.*16777216"):
         function(merged, x)
     with pytest.raises(tf.errors.InvalidArgumentError, match=cls.__name__):
         tf.function(function)(merged, x)
@@ -187,20 +241,133 @@ def test_trains_in_mixed_precision_under_xla_and_is_saved(loss, tmp_path):
     np.testing.assert_allclose(loaded.loss(LABELS, x), loss(LABELS, x), 1e-6)
 
 
-def test_a_batch_of_2048_needs_under_a_gigabyte():
-    grown = run_python(
-        """
-        import resource, tensorflow as tf
-        from harness import with_gradients
-        from test_losses import MINING
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("absent", [100.0, np.nan])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_sample_of_weight_zero_or_under_a_mask_is_absent(cls, absent, masked, form):
+    def with_one_more(x):
+        present = [True] * 4 + [False]
+        if masked:
+            x._keras_mask = tf.constant(present)
+        return cls()([*P_LABELS, 0], x, None if masked else present)
 
-        x, labels = tf.random.normal((2048, 128)), tf.range(2048) // 4
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        for loss in MINING:
-            for jit_compile in (False, True):
-                run = tf.function(jit_compile=jit_compile)
-                with_gradients(lambda x: loss(labels, x), [x], [tf.ones([])], run)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-        """
+    loss, dx = with_gradients(with_one_more, [tf.constant([*P, np.float32([absent, 0])])], None)
+    expected, gradient = with_gradients(lambda x: cls()(P_LABELS, x), [tf.constant(P)], None)
+    np.testing.assert_allclose(loss, expected, 1e-6)
+    np.testing.assert_allclose(dx, [*gradient, [0, 0]], 1e-6, 1e-7)
+
+
+def test_a_mask_and_class_weights_arrive_through_fit():
+    def first_loss(loss, x, labels, layer, **options):
+        model = keras.Sequential(
+            [keras.Input((2,)), layer, keras.layers.Dense(2, kernel_initializer="identity")]
+        )
+        model.compile("sgd", loss)
+        return model.fit(x, labels, verbose=0, **options).history["loss"][0]
+
+    padded = np.vstack([P, [[100, 100]]]), np.array([*P_LABELS, 0])
+    assert first_loss(losses.TripletSemiHardLoss(), *padded, keras.layers.Masking(100)) == 1
+    # The anchors' terms are 2, 2, 4 and 2.
+    for weights, expected in (({0: 9, 1: 1}, 10.5), ({0: 1, 1: 9}, 14.5)):
+        loss = losses.TripletHardLoss()
+        assert (
+            first_loss(loss, P, P_LABELS, keras.layers.Identity(), class_weight=weights) == expected
+        )
+
+
+@pytest.mark.parametrize(
+    "reduction", ["sum_over_batch_size", "sum", "none", "mean_with_sample_weight"]
+)
+@pytest.mark.parametrize("weight", [3, [3], [3] * 4, [[3]] * 4])
+def test_a_class_gives_a_scalar_that_equal_weights_multiply(reduction, weight):
+    loss = losses.TripletSemiHardLoss(reduction=reduction)(P_LABELS, P, weight)
+    assert loss.shape == () and loss == 3
+
+
+def test_an_absent_pair_may_hold_anything():
+    loss, gradient = with_gradients(
+        lambda d: losses.ContrastiveLoss()([1, 1], d, [1, 0]), [tf.constant([[1], [np.nan]])], None
     )
-    assert int(grown) < 1024**2
+    assert loss == 0.5
+    np.testing.assert_array_equal(gradient, [[1], [0]])
+
+
+@pytest.mark.parametrize("cls", [*CLASSES, losses.ContrastiveLoss])
+def test_options_are_attributes(cls):
+    inputs = (P_LABELS, P[:, 0] if cls is losses.ContrastiveLoss else P)
+    loss = cls()
+    loss.margin = 3
+    reloaded = keras.losses.deserialize(keras.losses.serialize(loss))
+    assert loss(*inputs) == reloaded(*inputs) == cls(3)(*inputs) != cls()(*inputs)
+
+
+@pytest.mark.parametrize(
+    "labels", [["a", "a", "b", "b"], [0.0, -0.0, 0.5, 0.5], [True, True, False, False]]
+)
+def test_kinds_of_label(labels):
+    assert losses.triplet_semihard_loss(labels, P) == losses.TripletSemiHardLoss()(labels, P) == 1
+
+
+def test_the_names_that_addons_gave_the_lifted_loss():
+    expected = losses.lifted_struct_loss(y_true=P_LABELS, y_pred=P)
+    assert losses.lifted_struct_loss(labels=P_LABELS, embeddings=P) == expected
+    with pytest.raises(TypeError, match="either y_true or labels"):
+        losses.lifted_struct_loss(P_LABELS, P, labels=P_LABELS)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (losses.TripletSemiHardLoss, {"reduction": "none", "distance_metric": "L2"}),
+        (losses.TripletHardLoss, {"reduction": "none", "soft": False, "distance_metric": "L2"}),
+        (losses.LiftedStructLoss, {"reduction": "none"}),
+        (losses.ContrastiveLoss, {"reduction": "auto"}),
+    ],
+)
+def test_a_file_that_names_a_loss_of_addons(cls, options, tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.save(tmp_path / "model.h5")
+    with h5py.File(tmp_path / "model.h5", "r+") as file:
+        config = {"name": None, "margin": 3.0, **options}
+        recorded = {"loss": {"class_name": f"Addons>{cls.__name__}", "config": config}}
+        file.attrs["training_config"] = json.dumps(
+            json.loads(file.attrs["training_config"]) | recorded
+        )
+    loaded = keras.saving.load_model(tmp_path / "model.h5")
+    assert type(loaded.loss) is cls and loaded.loss.reduction == "sum_over_batch_size"
+    np.testing.assert_allclose(
+        loaded.evaluate(P, P_LABELS, verbose=0), cls(3)(P_LABELS, model(P)), 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("scope", "size", "length", "class_sizes", "megabytes"),
+    [
+        ("contextlib.nullcontext()", 16_384, 128, (4, 1024), 300),
+        ("tf_normops.portable()", 2048, 1, (4, 512), 16 * 12),  # a matrix takes 16
+    ],
+)
+def test_memory(scope, size, length, class_sizes, megabytes):
+    grown = run_python(
+        f"""
+        import contextlib, resource, tensorflow as tf, tf_normops
+        from harness import with_gradients
+        from test_margin_losses import MINING
+
+        def step(x, class_size):
+            labels = tf.range(len(x)) // class_size
+            for loss in MINING:
+                with {scope}:
+                    with_gradients(lambda x: loss(labels, x), [x], None, tf.function)
+
+        x = tf.random.normal(({size}, {length}))
+        step(x[:8], 4)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for class_size in {class_sizes}:
+            step(x, class_size)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        """,
+        MALLOC_MMAP_THRESHOLD_="1000000",  # so that what is freed does not count
+    )
+    assert int(grown) < megabytes * 1024

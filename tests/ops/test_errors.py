@@ -13,7 +13,7 @@ from tf_normops import (
     pairwise_distance,
     squared_l2_distance,
 )
-from tf_normops._library import ops
+from tf_normops._runtime.library import ops
 
 X = tf.ones((2, 3))
 

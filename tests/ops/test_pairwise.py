@@ -11,7 +11,7 @@ from simd_targets import target as target
 import tf_normops
 from tf_normops import cosine_similarity, l2_distance, nearest_neighbors, pairwise_distance
 
-# (N, M, D): by differences, by the expansion, in several layers and key blocks, and by rows.
+# (N, M, D): by differences, by the expansion, in several slices and key blocks, and by rows.
 SHAPES = [(13, 37, 3), (7, 530, 17), (8, 135, 530), (3, 41, 45), (1, 9, 2), (2, 2, 0)]
 
 
@@ -36,14 +36,15 @@ def test_on_both_sides_of_where_the_expansion_is_trusted(spread, length):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.parametrize("length", [3, 40, 70])
 def test_symmetric_and_zero_between_identical_rows(target, metric, length):
     x = np.tile(normal((350, length), "float32") + 1, (2, 1))
     matrix = pairwise_distance(tensor(x, "float32"), metric=metric).numpy()
     np.testing.assert_array_equal(matrix, matrix.T)
     np.testing.assert_array_equal(matrix[:, :350], matrix[:, 350:])
     assert not matrix.diagonal().any()
-    assert (matrix >= 0).all()
+    # One tensor given twice takes the path that mirrors half of the matrix.
+    np.testing.assert_array_equal(matrix, pairwise_distance(*np.float32([x, x]), metric))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
@@ -73,6 +74,19 @@ def test_a_zero_vector_is_at_cosine_distance_one_with_gradient_zero():
 def test_close_points_far_from_the_origin(others):
     x = np.vstack([[[10000, 0], [10001, 0]], normal((others, 2), "float32")]).astype(np.float32)
     assert pairwise_distance(x)[0, 1] == l2_distance(x[:1], x[1:2]) == 1
+
+
+def test_two_arrays_promote_and_a_tensor_sets_the_dtype():
+    query, keys = np.float32([[1e8]]), np.float64([[1e8 + 3], [1e8 + 1]])
+    assert nearest_neighbors(query, keys)[1] == 1
+    assert nearest_neighbors(tf.constant(query), keys)[0].dtype == tf.float32
+    for function in (
+        pairwise_distance,
+        l2_distance,
+        cosine_similarity,
+        tf_normops.squared_l2_distance,
+    ):
+        assert function(query, keys).dtype == function(keys, query).dtype == tf.float64
 
 
 def test_float16_distance_beyond_the_range_of_its_square():

@@ -1,5 +1,6 @@
 """The stock-op forms: what they compute, when they are used, and what can be exported."""
 
+import functools
 import re
 import threading
 import warnings
@@ -8,13 +9,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from everywhere import custom_ops, every_op, model_of_every_layer
 from harness import ROOT, check_cross_channel, check_l2, run_python, with_gradients
+from op_table import custom_ops, every_op, model_of_every_layer
 from reference import DTYPES, MODES, normal, with_outliers
 
 import tf_normops
-from tf_normops import _portable
-from tf_normops._library import ops
+from tf_normops._runtime import devices as kernel_devices
+from tf_normops._runtime import library
+from tf_normops._runtime.library import ops
 
 
 @every_op
@@ -51,6 +53,38 @@ def test_eager_calls_use_stock_ops_too(op, monkeypatch):
         assert np.isfinite(op.function(*op.inputs())).all()
 
 
+def test_identical_keys_tie_under_the_cosine():
+    keys = np.tile(normal((1, 128), "float32"), (1500, 1)).astype(np.float32)
+    queries = normal((3, 128), "float32", 1).astype(np.float32)
+    with tf_normops.portable():
+        indices = tf_normops.nearest_neighbors(queries, keys, 10, "cosine")[1]
+    np.testing.assert_array_equal(indices, [range(10)] * 3)
+
+
+def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
+    run_python(
+        """
+        import sys
+        import keras, tensorflow as tf
+
+        def callables():
+            modules = [m for name, m in sys.modules.items() if name.startswith("tensorflow.python")]
+            return {(m.__name__, k): v for m in modules for k, v in vars(m).items() if callable(v)}
+
+        def replaced():
+            now = callables()
+            return [name for (_, name), _ in filter(lambda e: now[e[0]] is not e[1], before.items())]
+
+        before = callables()
+        import tf_normops
+        tf.function(tf_normops.l2_normalize)(tf.ones(2))
+        assert replaced() == []
+        with tf_normops.portable():
+            assert replaced() == ["make_function_context"]
+        """
+    )
+
+
 def test_portable_holds_for_its_own_thread_only():
     found = []
 
@@ -74,8 +108,9 @@ def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back
     model.compile("sgd", "mse", jit_compile=True)
     devices = [*tf.config.list_logical_devices(), tf.config.LogicalDevice("/pretend", device)]
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda *_: devices)
-    monkeypatch.setattr(_portable, "build_info", lambda: {"cuda_architectures": architectures})
-    _portable._say_once.cache_clear()
+    monkeypatch.setattr(library, "build_info", lambda: {"cuda_architectures": architectures})
+    forgetful = functools.cache(kernel_devices._every_accelerator_has_kernel.__wrapped__)
+    monkeypatch.setattr(kernel_devices, "_every_accelerator_has_kernel", forgetful)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         history = model.fit(normal((8, 4, 3), "float32"), np.zeros(8), epochs=2, verbose=0).history
@@ -83,6 +118,10 @@ def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back
     assert history["loss"][1] < history["loss"][0]
     assert bool(custom_ops(concrete)) != falls_back
     assert sum(f"no kernels for the {device}" in str(w.message) for w in caught) == falls_back
+    # An op that has a CPU kernel alone must not draw the batch off the device.
+    mining = tf.function(lambda x: tf_normops.losses.triplet_hard_loss([0, 0, 1], x))
+    found = custom_ops(mining.get_concrete_function(tf.TensorSpec((3, 2))))
+    assert found == (set() if falls_back else {"Normops>PairwiseDistance"})
 
 
 def model_of_the_pairwise_functions():

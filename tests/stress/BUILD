@@ -14,6 +14,7 @@ SANITIZERS = [
     ],
     copts = COPTS + SIMD_COPTS + SANITIZERS + flags + [
         "-O1",
+        "-UNDEBUG",
         "-fvisibility=default",
         # Checks as calls, which compile much faster than inline ones.
         "--param=asan-instrumentation-with-call-threshold=0",
@@ -25,7 +26,7 @@ SANITIZERS = [
         "HWY_HEADER_ONLY",
     ],
     deps = [
-        "//tests:backend_api",
+        "//tests/support:backend_api",
         "@tensorflow//:highway_headers",
     ],
 ) for target, flags in {

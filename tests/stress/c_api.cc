@@ -6,8 +6,9 @@
 #include <thread>
 #include <vector>
 
+#include "cc/core/mining_args.h"
 #include "cc/cpu/backend.h"
-#include "tests/backend_api.h"
+#include "tests/support/backend_api.h"
 
 // Calls take one thread and seven in turn, so each check's two runs must agree across that too.
 template <class Args>
@@ -22,6 +23,8 @@ const char* RunBackend(const Args& args, void*, Allocate) {
   _mm_setcsr(mode);
   return nullptr;
 }
+
+NORMOPS_ENTRY(mining, MiningArgs)
 
 extern "C" {
 

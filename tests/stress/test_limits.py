@@ -49,7 +49,9 @@ def test_normalization_past_two_to_the_31_elements(shape, first, last):
     np.testing.assert_allclose(y, 1000 * np.repeat([first, last], 512), 1e-3)
     # The gradient of the norm is the direction.
     dnorm = tf.fill([shape[0], 1, shape[2]], 1000.0)
-    dx = tf_normops._library.ops.normops_l2_normalize_grad(x, x, [dnorm], 1, 1, "0", "max_norm")
+    dx = tf_normops._runtime.library.ops.normops_l2_normalize_grad(
+        x, x, [dnorm], 1, 1, "0", "max_norm"
+    )
     np.testing.assert_allclose(ends(dx), y, 2e-3)
 
 

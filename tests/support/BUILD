@@ -1,6 +1,6 @@
 cc_library(
     name = "backend_api",
     hdrs = ["backend_api.h"],
-    visibility = [":__subpackages__"],
+    visibility = ["//tests:__subpackages__"],
     deps = ["//cc/core"],
 )

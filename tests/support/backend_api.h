@@ -1,9 +1,10 @@
 // The ops of a back end as C functions, which binding.py calls. Each returns an error or null.
 // Whoever includes this defines RunBackend, and the device_ functions on memory.
-#ifndef NORMOPS_TESTS_BACKEND_API_H_
-#define NORMOPS_TESTS_BACKEND_API_H_
+#ifndef NORMOPS_TESTS_SUPPORT_BACKEND_API_H_
+#define NORMOPS_TESTS_SUPPORT_BACKEND_API_H_
 
-#include "cc/core/args.h"
+#include "cc/core/pair_args.h"
+#include "cc/core/vector_args.h"
 
 using Allocate = void* (*)(int64_t);
 
@@ -25,4 +26,4 @@ NORMOPS_ENTRY(pairwise, PairwiseArgs)
 NORMOPS_ENTRY(pull, PullArgs)
 NORMOPS_ENTRY(neighbors, NeighborArgs)
 
-#endif  // NORMOPS_TESTS_BACKEND_API_H_
+#endif  // NORMOPS_TESTS_SUPPORT_BACKEND_API_H_

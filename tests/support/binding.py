@@ -7,44 +7,58 @@ import numpy as np
 from reference import DTYPES, METRICS, MODES, stored
 
 
-def _structure(fields, *pointers):
-    fields = [*fields, *((name, c_void_p) for name in pointers)]
-    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
+def _structure(name, base, **members):
+    """The mirror of a C++ struct. A member is a type, or its C++ spelling and a type."""
+    members = {key: v if isinstance(v, tuple) else (key, v) for key, v in (base | members).items()}
+    fields = [(key, kind) for key, (_, kind) in members.items()]
+    spellings = {key: spelling for key, (spelling, _) in members.items()}
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "spellings": spellings})
 
 
-# These mirror cc/core/args.h.
-_NORMALIZATION = [
-    ("dtype", c_int32),
-    *((name, c_int64) for name in ("outer", "axis", "inner")),
-    *[("epsilon", c_double), ("mode", c_int32)],
-    *[("x", c_void_p), ("scale", c_void_p), ("shared_scale", c_bool)],
-]
-_ROW_DISTANCE = [
-    *[("dtype", c_int32), ("out_dtype", c_int32), ("rows", c_int64), ("length", c_int64)],
-    *[("broadcast", c_int32), ("x", c_void_p), ("y", c_void_p)],
-]
-_POINT_SETS = [
-    *[("dtype", c_int32), ("metric", c_int32)],
-    *((name, c_int64) for name in ("batch", "x_rows", "y_rows", "length")),
-    *[("x", c_void_p), ("y", c_void_p)],
-]
-_ARGS = {
-    "normalize": _structure(_NORMALIZATION, "y", "norm"),
-    "normalize_grad": _structure(_NORMALIZATION, "dy", "dnorm", "dx", "dscale"),
-    "distance": _structure(
-        [*_ROW_DISTANCE, ("out", c_void_p), ("difference", c_void_p), ("root", c_bool)]
+def _all(kind, names):
+    return dict.fromkeys(names.split(), kind)
+
+
+_EXTENTS = {"dtype": c_int32} | {n: (f"extents.{n}", c_int64) for n in ("outer", "axis", "inner")}
+_NORMALIZATION = {
+    **_EXTENTS,
+    **{"epsilon": ("epsilon.value", c_double), "mode": ("epsilon.mode", c_int32)},
+    **{"x": c_void_p, "scale": c_void_p, "shared_scale": c_bool},
+}
+_COSINE = {**_EXTENTS, "epsilon": c_double, **_all(c_void_p, "x y")}
+_ROWS = _all(c_int32, "dtype out_dtype") | _all(c_int64, "rows length")
+_ROWS |= {"broadcast": c_int32, **_all(c_void_p, "x y")}
+_POINTS = _all(c_int32, "dtype metric") | _all(c_int64, "batch x_rows y_rows length")
+_POINTS |= _all(c_void_p, "x y")
+_NEIGHBORS = {
+    **_POINTS,
+    "k": c_int64,
+    "exclude_self": c_bool,
+    **_all(c_void_p, "distances indices"),
+}
+_MINING = _all(c_int32, "dtype metric rule") | _all(c_int64, "rows length")
+
+# test_binding.py holds these to the headers of cc/core.
+ARGS = {
+    "normalize": _structure("NormalizeArgs", _NORMALIZATION | _all(c_void_p, "y norm")),
+    "normalize_grad": _structure(
+        "NormalizeGradArgs", _NORMALIZATION | _all(c_void_p, "dy dnorm dx dscale")
     ),
-    "cosine": _structure(_NORMALIZATION[:5], "x", "y", "out"),
-    "cosine_grad": _structure(_NORMALIZATION[:5], "x", "y", "dout", "dx", "dy"),
-    "pairwise": _structure(_POINT_SETS, "out"),
-    "pull": _structure(_POINT_SETS, "weights", "out"),
-    "neighbors": _structure(
-        [*_POINT_SETS, ("k", c_int64), ("exclude_self", c_bool)], "distances", "indices"
+    "distance": _structure("DistanceArgs", _ROWS | _all(c_void_p, "out difference"), root=c_bool),
+    "distance_grad": _structure(
+        "DistanceGradArgs", _ROWS | _all(c_void_p, "dout ddifference dx dy")
     ),
-    "distance_grad": _structure(_ROW_DISTANCE, "dout", "ddifference", "dx", "dy"),
+    "cosine": _structure("CosineArgs", _COSINE, out=c_void_p),
+    "cosine_grad": _structure("CosineGradArgs", _COSINE | _all(c_void_p, "dout dx dy")),
+    "pairwise": _structure("PairwiseArgs", _POINTS, out=c_void_p),
+    "pull": _structure("PullArgs", _POINTS | _all(c_void_p, "weights out")),
+    "neighbors": _structure("NeighborArgs", _NEIGHBORS),
+    "mining": _structure(
+        "MiningArgs", _MINING | _all(c_void_p, "x labels weights margin loss dx dweights dmargin")
+    ),
 }
 _SETTINGS = _structure(
-    (name, c_int) for name in ("reversed", "processors", "max_blocks", "max_threads", "launches")
+    "Settings", _all(c_int, "reversed processors max_blocks max_threads launches")
 )
 _ALLOCATE = ctypes.CFUNCTYPE(c_void_p, c_int64)
 
@@ -90,7 +104,7 @@ class Library:
 
     def launcher(self, name, fields, allocate, stream=None):
         """A function that queues one op. `allocate(bytes)` gives it scratch memory."""
-        arguments = ctypes.pointer(_ARGS[name](**fields)), c_void_p(stream), _ALLOCATE(allocate)
+        arguments = ctypes.pointer(ARGS[name](**fields)), c_void_p(stream), _ALLOCATE(allocate)
         return lambda: self.call(name, *arguments)
 
     def run(self, name, **fields):
@@ -117,8 +131,8 @@ class Library:
         return address
 
     def upload(self, values, dtype, skip=0):
-        if dtype == "int64":  # only ever an output
-            return self.upload_bytes(np.full(np.size(values), -1, np.int64), skip)
+        if dtype not in DTYPES:  # NaN, which fills every output, becomes an unlikely integer
+            return self.upload_bytes(np.nan_to_num(values, nan=-77).astype(dtype).ravel(), skip)
         array = stored(values, dtype).astype("float32" if dtype == "bfloat16" else dtype).ravel()
         if dtype == "bfloat16":
             array = (array.view(np.uint32) >> 16).astype(np.uint16)

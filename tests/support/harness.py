@@ -13,7 +13,7 @@ from reference import compute_dtype, normal, stored
 
 import tf_normops
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def tensor(values, dtype):
@@ -132,7 +132,7 @@ def check_cosine(x, y, dtype, axis=-1, epsilon=1e-12, run=eagerly):
 
 def run_python(code, *arguments, **environment):
     """Runs `code` in a new process, and returns what it prints."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/stress")])
+    paths = os.pathsep.join(map(str, [ROOT, *(ROOT / "tests").glob("*/")]))
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | environment,

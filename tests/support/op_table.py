@@ -1,7 +1,4 @@
-"""Every public op, as the tests of "works wherever a stock op works" take it.
-
-A new op gets a line here, and so meets that whole list.
-"""
+"""The table of ops. A line here puts an op through all of tests/every_op, and into stored models."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,13 +10,14 @@ from harness import tensor
 from reference import normal
 
 import tf_normops
-from tf_normops import layers
+from tf_normops import layers, losses
 
 
 class Op(NamedTuple):
     function: Callable  # returns one tensor
     shapes: list[tuple[int, ...]]
-    gradient_has_stock_sums: bool = False
+    # The first of its results (0 for the value, 1 for the gradients) in which stock ops round.
+    stock_ops_from: int = 2
 
     def inputs(self, dtype="float64", batch=(), seed=0):
         return [
@@ -31,6 +29,8 @@ class Op(NamedTuple):
 def _joined(outputs):
     return tf.concat([tf.reshape(tf.cast(item, outputs[0].dtype), [-1]) for item in outputs], 0)
 
+
+LABELS = [0, 1, 0, 2, 1, 0]
 
 OPS = {
     "l2_normalize": Op(tf_normops.l2_normalize, [(3, 4)]),
@@ -52,17 +52,28 @@ OPS = {
     ),
     "l2_distance": Op(tf_normops.l2_distance, [(3, 4), (1, 4)]),
     "cosine_similarity": Op(
-        lambda x, y: tf_normops.cosine_similarity(x, y, 1), [(2, 3, 2), (3, 1)], True
+        lambda x, y: tf_normops.cosine_similarity(x, y, 1), [(2, 3, 2), (3, 1)], 1
     ),
-    "pairwise_distance": Op(tf_normops.pairwise_distance, [(2, 2, 3), (3, 3)], True),
+    "pairwise_distance": Op(tf_normops.pairwise_distance, [(2, 2, 3), (3, 3)], 1),
     "pairwise_distance cosine": Op(
         lambda x: tf_normops.pairwise_distance(x, metric="cosine"), [(3, 10)]
     ),
     "nearest_neighbors": Op(
-        lambda x, y: tf_normops.nearest_neighbors(x, y, 2)[0], [(2, 2), (5, 2)], True
+        lambda x, y: tf_normops.nearest_neighbors(x, y, 2)[0], [(2, 2), (5, 2)], 1
     ),
     "nearest_neighbors of themselves": Op(
         lambda x: tf_normops.nearest_neighbors(x, None, 2, "sqeuclidean")[0], [(4, 3)]
+    ),
+    "semi-hard loss": Op(
+        lambda x, margin: losses.triplet_semihard_loss(LABELS, x, margin + 1), [(6, 2), ()], 0
+    ),
+    "soft hard loss": Op(
+        lambda x: losses.triplet_hard_loss(LABELS, x, soft=True, distance_metric="angular"),
+        [(6, 3)],
+    ),
+    "lifted loss": Op(
+        lambda x, weights: losses.lifted_struct_loss(LABELS, x, sample_weight=weights),
+        [(6, 2), (6,)],
     ),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

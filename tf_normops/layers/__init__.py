@@ -1,7 +1,14 @@
 """Keras 3 layers. Importing tf_normops registers them, so saved models need no custom_objects."""
 
+from tf_normops._ops.nearest_neighbors import nearest_neighbors
+from tf_normops._ops.pairwise_distance import pairwise_distance
+from tf_normops.layers._base import register
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance
 from tf_normops.layers._normalization import CrossChannelNormalization, L2Normalization
+
+# These have no layer of their own, so a Lambda around them must be able to load.
+register(pairwise_distance)
+register(nearest_neighbors)
 
 __all__ = [
     "CosineSimilarity",

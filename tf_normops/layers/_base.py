@@ -1,8 +1,12 @@
 """What all of the layers have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
+import tensorflow as tf
+
+from tf_normops._ops import arguments
+from tf_normops._runtime.keras2 import called_from_keras2
 
 Shape = tuple[int | None, ...]
 
@@ -10,6 +14,9 @@ register = keras.saving.register_keras_serializable(package="tf_normops")
 
 
 class Layer(keras.layers.Layer):
+    _function: ClassVar[str]  # the function of tf_normops that does the same
+    _has_state: ClassVar[bool] = False
+
     def __init__(self, **kwargs: Any) -> None:
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(
@@ -18,3 +25,17 @@ class Layer(keras.layers.Layer):
             )
         super().__init__(**kwargs)
         self.supports_masking = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        symbolic = any(type(x).__module__.startswith("tf_keras.") for x in tf.nest.flatten(args))
+        if symbolic or (self._has_state and called_from_keras2("engine.base_layer")):
+            raise TypeError(
+                f"{type(self).__name__} is a Keras 3 layer, and this is a tf_keras model; call "
+                f"tf_normops.{self._function} in a layer of tf_keras"
+            )
+        return super().__call__(*args, **kwargs)
+
+    def _floats(self, value: Any, dtype: str) -> tf.Tensor:
+        """Keras casts only floats to a layer's dtype. This casts pixels, counts and flags too."""
+        value = arguments.tensor(type(self).__name__, "an input", value)
+        return tf.cast(value, dtype) if value.dtype.is_integer or value.dtype.is_bool else value

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_normops import _arguments
-from tf_normops._distance import row_count, squared_distance_as, wide_distance
-from tf_normops._similarity import cosines_shape, wide_cosine
+from tf_normops._ops import arguments
+from tf_normops._ops.cosine_similarity import cosines_shape, unrounded_cosines
+from tf_normops._ops.row_distance import L2_DISTANCE, SQUARED_L2_DISTANCE, row_count
 from tf_normops.layers._base import Layer, Shape, register
 
 
@@ -29,8 +29,13 @@ class _PairLayer(Layer):
     def _operands(self, inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         """The inputs in this layer's dtype, or in 16 bits where the kernels widen them to it."""
         name = type(self).__name__
-        x, y = (_arguments.float_tensor(name, "an input", item) for item in self._pair(inputs))
-        if x.dtype == y.dtype and _arguments.COMPUTE_DTYPES[x.dtype] == self.dtype:
+        x, y = (
+            arguments.float_tensor(name, "an input", self._floats(item, self.dtype))
+            for item in self._pair(inputs)
+        )
+        if x.shape.rank is not None and y.shape.rank is not None:
+            self.compute_output_shape([tuple(x.shape), tuple(y.shape)])
+        if x.dtype == y.dtype and arguments.COMPUTE_DTYPES[x.dtype] == self.dtype:
             return x, y
         return tf.cast(x, self.dtype), tf.cast(y, self.dtype)
 
@@ -65,18 +70,32 @@ def _any_in_row(mask: Any) -> Any:
 
 @register
 class SquaredL2Distance(_RowDistance):
-    """The squared distance between the rows of `[x, y]`. See `tf_normops.squared_l2_distance`."""
+    """The squared distance between the rows of `[x, y]`. See `tf_normops.squared_l2_distance`.
+
+    >>> print(tf_normops.layers.SquaredL2Distance()([np.zeros((1, 2)), np.array([[3, 4]])]).numpy())
+    [[25.]]
+    """
+
+    _function = "squared_l2_distance"
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        return squared_distance_as(tf.as_dtype(self.dtype), *self._operands(inputs), False)[0]
+        x, y = self._operands(inputs)
+        return SQUARED_L2_DISTANCE(x, y, num_differences=0, Tout=tf.as_dtype(self.dtype))[0]
 
 
 @register
 class L2Distance(_RowDistance):
-    """The distance between the rows of `[x, y]`. See `tf_normops.l2_distance`."""
+    """The distance between the rows of `[x, y]`. See `tf_normops.l2_distance`.
+
+    >>> print(tf_normops.layers.L2Distance()([np.zeros((1, 2)), np.array([[3, 4]])]).numpy())
+    [[5.]]
+    """
+
+    _function = "l2_distance"
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        return tf.cast(wide_distance(*self._operands(inputs)), self.dtype)
+        x, y = self._operands(inputs)
+        return tf.cast(L2_DISTANCE(x, y, Tout=arguments.COMPUTE_DTYPES[x.dtype])[0], self.dtype)
 
 
 @register
@@ -84,15 +103,21 @@ class CosineSimilarity(_PairLayer):
     """The cosine between the vectors of `[x, y]`. See `tf_normops.cosine_similarity`.
 
     A cosine is masked when either of its vectors is wholly masked.
+
+    >>> print(tf_normops.layers.CosineSimilarity()([np.eye(2), np.array([[2, 0]])]).numpy())
+    [1. 0.]
     """
+
+    _function = "cosine_similarity"
 
     def __init__(self, axis: int = -1, epsilon: float = 1e-12, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.axis = _arguments.integer(type(self).__name__, "axis", axis)
-        self.epsilon = _arguments.epsilon(type(self).__name__, epsilon)
+        self.axis = arguments.integer(type(self).__name__, "axis", axis)
+        self.epsilon = arguments.epsilon(type(self).__name__, epsilon)
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        return tf.cast(wide_cosine(*self._operands(inputs), self.axis, self.epsilon), self.dtype)
+        x, y = self._operands(inputs)
+        return tf.cast(unrounded_cosines(x, y, self.axis, float(self.epsilon)), self.dtype)
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         x, y = map(tf.TensorShape, self._pair(input_shape))

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_normops import _arguments
-from tf_normops._normalize import cross_channel_norm, l2_normalize
+from tf_normops._ops import arguments
+from tf_normops._ops.cross_channel_norm import cross_channel_norm
+from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops.layers._base import Layer, Shape, register
 
 _UNKNOWN = tf.TensorShape(None)
@@ -19,11 +20,11 @@ class _Normalization(Layer):
     def __init__(self, axis: Any, epsilon: float, epsilon_mode: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = axis
-        self.epsilon = _arguments.epsilon(type(self).__name__, epsilon)
-        self.epsilon_mode = _arguments.epsilon_mode(type(self).__name__, epsilon_mode)
+        self.epsilon = arguments.epsilon(type(self).__name__, epsilon)
+        self.epsilon_mode = arguments.epsilon_mode(type(self).__name__, epsilon_mode)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        _arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))
+        arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
@@ -33,7 +34,13 @@ class _Normalization(Layer):
 
 @register
 class L2Normalization(_Normalization):
-    """Scales each vector along `axis` to unit length. See `tf_normops.l2_normalize`."""
+    """Scales each vector along `axis` to unit length. See `tf_normops.l2_normalize`.
+
+    >>> print(tf_normops.layers.L2Normalization()(np.uint8([[150, 200]])).numpy().round(3))
+    [[0.6 0.8]]
+    """
+
+    _function = "l2_normalize"
 
     def __init__(
         self,
@@ -42,7 +49,7 @@ class L2Normalization(_Normalization):
         epsilon_mode: str = "max_squared",
         **kwargs: Any,
     ) -> None:
-        _arguments.axes(type(self).__name__, axis, _UNKNOWN)
+        arguments.axes(type(self).__name__, axis, _UNKNOWN)
         # A config holds plain ints, in the order given.
         plain_axis = None if axis is None else np.asarray(axis, int).tolist()
         super().__init__(plain_axis, epsilon, epsilon_mode, **kwargs)
@@ -51,7 +58,8 @@ class L2Normalization(_Normalization):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return l2_normalize(inputs, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
+        x = self._floats(inputs, self.compute_dtype)
+        return l2_normalize(x, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
 
 
 @register
@@ -65,7 +73,14 @@ class CrossChannelNormalization(_Normalization):
         scale_initializer: A number, or anything that `keras.initializers.get` takes.
         scale_regularizer: An optional regularizer of `scale`.
         scale_constraint: An optional constraint on `scale`.
+
+    >>> layer = tf_normops.layers.CrossChannelNormalization(scale_initializer=20.0)
+    >>> print(layer(np.float32([[3, 4]])).numpy().round(3))
+    [[12. 16.]]
     """
+
+    _function = "cross_channel_norm"
+    _has_state = True
 
     def __init__(
         self,
@@ -78,7 +93,7 @@ class CrossChannelNormalization(_Normalization):
         scale_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        axis = _arguments.axis(type(self).__name__, axis, _UNKNOWN)
+        axis = arguments.axis(type(self).__name__, axis, _UNKNOWN)
         super().__init__(axis, epsilon, epsilon_mode, **kwargs)
         if isinstance(scale_initializer, numbers.Real):
             scale_initializer = keras.initializers.Constant(float(scale_initializer))
@@ -106,8 +121,9 @@ class CrossChannelNormalization(_Normalization):
         )
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        x = self._floats(inputs, self.compute_dtype)
         return cross_channel_norm(
-            inputs, self.scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode
+            x, self.scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode
         )
 
     def get_config(self) -> dict[str, Any]:

@@ -1,17 +1,23 @@
-"""Metric-learning losses, with the arguments, defaults and values of TensorFlow Addons 0.23."""
+"""Metric-learning losses. Importing tf_normops registers them with Keras."""
 
+from tf_normops.losses._addons import register_as_addons
+from tf_normops.losses._base import register
 from tf_normops.losses._classes import (
     ContrastiveLoss,
     LiftedStructLoss,
     TripletHardLoss,
     TripletSemiHardLoss,
 )
-from tf_normops.losses._functions import (
+from tf_normops.losses._margin_losses import (
     contrastive_loss,
     lifted_struct_loss,
     triplet_hard_loss,
     triplet_semihard_loss,
 )
+
+for _class in (ContrastiveLoss, LiftedStructLoss, TripletHardLoss, TripletSemiHardLoss):
+    register(_class._function)
+    register_as_addons(_class)
 
 __all__ = [
     "ContrastiveLoss",

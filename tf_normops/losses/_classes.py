@@ -1,106 +1,137 @@
-"""The losses as serialisable Keras classes."""
+"""The losses as serialisable Keras classes. Their options are attributes."""
 
-from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_normops.losses._batch import DistanceMetric, check_metric, column
-from tf_normops.losses._functions import (
+from tf_normops.losses._base import BatchLoss, Loss, register
+from tf_normops.losses._batch import column, sample_weights
+from tf_normops.losses._margin_losses import (
+    DistanceMetric,
+    check_metric,
     contrastive_loss,
     lifted_struct_loss,
-    register,
     triplet_hard_loss,
     triplet_semihard_loss,
 )
 
 
-class _Loss(keras.losses.Loss):
-    def __init__(
-        self, function: Callable[..., tf.Tensor], options: dict[str, Any], **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        check_metric(type(self).__name__, options.get("distance_metric", "L2"))
-        self._function = function
-        self._options = options
-
-    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-        return self._function(y_true, y_pred, **self._options)
-
-    def get_config(self) -> dict[str, Any]:
-        options = keras.saving.serialize_keras_object(self._options)
-        return {**super().get_config(), "dtype": self.dtype, **options}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        return cls(
-            **{key: keras.saving.deserialize_keras_object(value) for key, value in config.items()}
-        )
-
-
-class _MiningLoss(_Loss):
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        # Keras casts labels to float, which would merge large ones. So each integer label becomes
-        # the position of its first sample.
-        labels = column(type(self).__name__, "y_true", tf.convert_to_tensor(y_true))
-        if labels.dtype.size > 4 or not labels.dtype.is_floating:
-            positions = tf.range(tf.size(labels))
-            same = tf.equal(labels[:, None], labels[None, :])
-            labels = tf.reduce_min(tf.where(same, positions, tf.size(labels)), 1)
-        return super().__call__(labels, y_pred, sample_weight)
-
-
 @register
-class TripletSemiHardLoss(_MiningLoss):
-    """See `triplet_semihard_loss`."""
+class TripletSemiHardLoss(BatchLoss):
+    """See `triplet_semihard_loss`. Keras gives the class its weights and masks.
+
+    >>> points = [[0.0, 0.0], [2.0, 0.0], [1.0, 0.0], [5.0, 0.0], [100.0, 0.0]]
+    >>> loss = tf_normops.losses.TripletSemiHardLoss()
+    >>> print(loss([0, 0, 1, 1, 0], points, sample_weight=[1, 1, 1, 1, 0]).numpy())
+    1.0
+    """
+
+    _function = triplet_semihard_loss
+    _option_names = ("margin", "distance_metric", "across_replicas")
 
     def __init__(
         self,
-        margin: float = 1.0,
+        margin: Any = 1.0,
         distance_metric: DistanceMetric = "L2",
         name: str | None = None,
+        *,
+        across_replicas: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = {"margin": margin, "distance_metric": distance_metric}
-        super().__init__(triplet_semihard_loss, options, name=name, **kwargs)
+        super().__init__(name=name, **kwargs)
+        check_metric(type(self).__name__, distance_metric)
+        self.margin = margin
+        self.distance_metric = distance_metric
+        self.across_replicas = across_replicas
 
 
 @register
-class TripletHardLoss(_MiningLoss):
-    """See `triplet_hard_loss`."""
+class TripletHardLoss(BatchLoss):
+    """See `triplet_hard_loss`.
+
+    >>> points = [[0.0, 0.0], [2.0, 0.0], [1.0, 0.0], [5.0, 0.0]]
+    >>> print(tf_normops.losses.TripletHardLoss(margin=2.0)([0, 0, 1, 1], points).numpy())
+    3.5
+    """
+
+    _function = triplet_hard_loss
+    _option_names = ("margin", "soft", "distance_metric", "across_replicas")
 
     def __init__(
         self,
-        margin: float = 1.0,
+        margin: Any = 1.0,
         soft: bool = False,
         distance_metric: DistanceMetric = "L2",
         name: str | None = None,
+        *,
+        across_replicas: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = {"margin": margin, "soft": soft, "distance_metric": distance_metric}
-        super().__init__(triplet_hard_loss, options, name=name, **kwargs)
+        super().__init__(name=name, **kwargs)
+        check_metric(type(self).__name__, distance_metric)
+        self.margin = margin
+        self.soft = soft
+        self.distance_metric = distance_metric
+        self.across_replicas = across_replicas
 
 
 @register
-class LiftedStructLoss(_MiningLoss):
-    """See `lifted_struct_loss`."""
+class LiftedStructLoss(BatchLoss):
+    """See `lifted_struct_loss`.
 
-    def __init__(self, margin: float = 1.0, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(lifted_struct_loss, {"margin": margin}, name=name, **kwargs)
+    >>> points = [[0.0, 0.0], [2.0, 0.0], [1.0, 0.0], [5.0, 0.0]]
+    >>> print(f"{tf_normops.losses.LiftedStructLoss()([0, 0, 1, 1], points):.2f}")
+    7.60
+    """
 
-
-@register
-class ContrastiveLoss(_Loss):
-    """See `contrastive_loss`."""
+    _function = lifted_struct_loss
+    _option_names = ("margin", "across_replicas")
 
     def __init__(
         self,
-        margin: float = 1.0,
+        margin: Any = 1.0,
+        name: str | None = None,
+        *,
+        across_replicas: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.margin = margin
+        self.across_replicas = across_replicas
+
+
+@register
+class ContrastiveLoss(Loss):
+    """See `contrastive_loss`.
+
+    >>> print(tf_normops.losses.ContrastiveLoss()([1, 1], [1.0, 3.0], [1, 0]).numpy())
+    0.5
+    """
+
+    _function = contrastive_loss
+    _option_names = ("margin",)
+
+    def __init__(
+        self,
+        margin: Any = 1.0,
         reduction: str | None = "sum_over_batch_size",
         name: str = "contrastive_loss",
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            contrastive_loss, {"margin": margin}, reduction=reduction, name=name, **kwargs
-        )
+        super().__init__(reduction=reduction, name=name, **kwargs)
+        self.margin = margin
+
+    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+        # A pair that is absent may hold anything, and 0 times NaN would still be NaN.
+        mask = getattr(y_pred, "_keras_mask", None)
+        if sample_weight is None and mask is None:
+            return super()._reduced(y_true, y_pred, None)
+        name = type(self).__name__
+        distances = tf.cast(column(name, "y_pred", y_pred, self.dtype), self.dtype)
+        present = tf.not_equal(sample_weights(name, sample_weight, distances), 0)
+        if mask is not None:
+            mask = tf.broadcast_to(tf.reshape(mask, [-1]), tf.shape(present))
+            present &= mask
+        distances = tf.where(present, distances, 0)
+        distances._keras_mask = mask
+        return super()._reduced(y_true, distances, sample_weight)

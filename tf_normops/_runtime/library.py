@@ -1,6 +1,7 @@
 """Loads the compiled library, once it is known to fit the installed TensorFlow."""
 
 import ctypes
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from tf_normops._version import SUPPORTED_TENSORFLOW
 
-_PATH = Path(__file__).with_name("libtf_normops.so")
+_PATH = Path(__file__).parents[1] / "libtf_normops.so"
 
 if not tf.__version__.startswith(SUPPORTED_TENSORFLOW + "."):
     raise ImportError(
@@ -26,6 +27,14 @@ if not _PATH.exists():
 ops = tf.load_op_library(str(_PATH))
 
 
+@ctypes.CFUNCTYPE(ctypes.c_bool)
+def _interrupt_would_raise() -> bool:
+    return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+ctypes.CDLL(str(_PATH)).tf_normops_stop_on_interrupt(_interrupt_would_raise)
+
+
 def _ask(symbol: str) -> str:
     function = ctypes.CDLL(str(_PATH))[symbol]
     function.restype = ctypes.c_char_p
@@ -38,6 +47,9 @@ def build_info() -> dict[str, Any]:
     Returns:
         A dict with `tensorflow_version` (the one built against), `simd_target` (the instruction set
         in use on this machine) and `cuda_architectures` (a list, empty without CUDA).
+
+    >>> tf_normops.build_info()["tensorflow_version"] == tf.__version__
+    True
     """
     return {
         "tensorflow_version": _ask("tf_normops_tensorflow_version"),

@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -27,25 +26,50 @@ _LAYERS = {
 }
 
 
-def tensor(function: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+def in_compute_type(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, COMPUTE_DTYPES[x.dtype])
+
+
+def _way_out(function: str, value: Any) -> str | None:
+    """What is wrong with a value that is like a tensor but is no dense one, and what to do."""
+    if isinstance(value, tf.RaggedTensor):
+        return "ragged, but must be dense; pad it with its to_tensor(), or pass its flat_values"
+    if isinstance(value, tf.SparseTensor):
+        return "sparse, but must be dense; convert it with tf.sparse.to_dense()"
+    # By name, so that neither package need be imported.
+    kind = type(value)
+    if kind.__module__.startswith("scipy.sparse"):
+        return "sparse, but must be dense; convert it with its toarray()"
+    if not (kind.__module__.startswith("keras.") and kind.__name__ == "KerasTensor"):
+        return None
+    if function in _LAYERS:
+        route = f"use the layer tf_normops.layers.{_LAYERS[function]}"
+    else:
+        route = (
+            "call it in a function that is decorated with "
+            "@keras.saving.register_keras_serializable(), and give that to keras.layers.Lambda"
+        )
+    return f"a symbolic Keras tensor; to build a model, {route}"
+
+
+def refuse_unless_dense(function: str, argument: str, value: Any) -> None:
+    if problem := _way_out(function, value):
+        raise TypeError(f"{function}: {argument} is {problem}")
+
+
+def tensor(
+    function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
+) -> tf.Tensor:
     if isinstance(value, tf.Tensor):
         return value
-    if isinstance(value, keras.KerasTensor):
-        layer = (
-            f"tf_normops.layers.{_LAYERS[function]}"
-            if function in _LAYERS
-            else "keras.layers.Lambda"
-        )
-        raise TypeError(
-            f"{function}: got a symbolic Keras tensor; to build a model, use the layer {layer}"
-        )
+    refuse_unless_dense(function, argument, value)
     return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
 
 
 def float_tensor(
     function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
 ) -> tf.Tensor:
-    value = tensor(function, value, dtype_hint)
+    value = tensor(function, argument, value, dtype_hint)
     if value.dtype not in COMPUTE_DTYPES:
         raise TypeError(
             f"{function}: {argument} has dtype {value.dtype.name}, but must be float16, bfloat16, "
@@ -54,18 +78,43 @@ def float_tensor(
     return value
 
 
+def scalar(function: str, argument: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+    """A number, tensor or variable as a scalar of `dtype`."""
+    # tf.cast alone would take a Python number through float32.
+    value = tensor(function, argument, value, dtype)
+    if value.shape.num_elements() not in (1, None):
+        raise ValueError(f"{function}: {argument} has shape {value.shape}, but must be a scalar")
+    return tf.cast(value if value.shape.rank == 0 else tf.reshape(value, []), dtype)
+
+
+def _first_element(value: Any) -> Any:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return value
+
+
+def _common_dtype(x: Any, y: Any) -> tf.DType | None:
+    """A tensor sets it, as in TensorFlow's own ops. Arrays promote, and Python's numbers follow."""
+    firsts = [_first_element(side) for side in (x, y)]
+    for first in firsts:
+        if tf.is_tensor(first):
+            return tf.as_dtype(first.dtype)
+    dtypes = {np.asarray(first).dtype for first in firsts if hasattr(first, "__array__")}
+    if not dtypes or any(dtype.kind in "OSU" for dtype in dtypes):
+        return None
+    if len(dtypes) > 1:  # NumPy cannot promote bfloat16
+        dtypes = {np.dtype(np.float32) if d.name == "bfloat16" else d for d in dtypes}
+    return tf.as_dtype(np.result_type(*dtypes))
+
+
 def float_pair(
     function: str, x: Any, y: Any, names: tuple[str, str] = ("x", "y")
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Two tensors of one dtype. As in TensorFlow's own ops, a tensor sets it for a plain value."""
-    if not isinstance(x, tf.Tensor) and (
-        tf.is_tensor(y) or (hasattr(y, "dtype") and not hasattr(x, "dtype"))
-    ):
-        y = float_tensor(function, names[1], y)
-        x = float_tensor(function, names[0], x, y.dtype)
-    else:
-        x = float_tensor(function, names[0], x)
-        y = float_tensor(function, names[1], y, x.dtype)
+    """Two tensors of one dtype."""
+    refused = _way_out(function, x) or _way_out(function, y)
+    dtype = None if refused else _common_dtype(x, y)
+    x = float_tensor(function, names[0], x, dtype)
+    y = float_tensor(function, names[1], y, dtype or x.dtype)
     if x.dtype != y.dtype:
         raise TypeError(
             f"{function}: {names[0]} has dtype {x.dtype.name} and {names[1]} has dtype "
@@ -85,9 +134,7 @@ def is_variable(value: Any) -> bool:
     """Whether an axis or epsilon is, or holds, a tensor whose value only a run will tell."""
     if isinstance(value, list | tuple):
         return any(map(is_variable, value))
-    return isinstance(value, keras.Variable) or bool(
-        tf.is_tensor(value) and tf.get_static_value(value) is None
-    )
+    return bool(tf.is_tensor(value) and tf.get_static_value(value) is None)
 
 
 def epsilon_or_tensor(function: str, value: Any) -> float | tf.Tensor:
@@ -104,7 +151,7 @@ def epsilon_or_tensor(function: str, value: Any) -> float | tf.Tensor:
 
 
 def axis_tensor(function: str, value: Any) -> tf.Tensor:
-    value = tensor(function, value)
+    value = tensor(function, "axis", value)
     if not value.dtype.is_integer:
         raise TypeError(f"{function}: axis has dtype {value.dtype.name}, but must be an integer")
     return tf.cast(value, tf.int32)

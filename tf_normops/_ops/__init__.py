@@ -1,0 +1,1 @@
+"""A module for each op: its public function, its record, its gradient and its stock form."""

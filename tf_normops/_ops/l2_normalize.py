@@ -1,0 +1,218 @@
+"""l2_normalize."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_normops._ops import arguments
+from tf_normops._ops.arguments import COMPUTE_DTYPES, EPSILON_MODES, in_compute_type
+from tf_normops._runtime.batching import every_input
+from tf_normops._runtime.op import Op, Tensors, gradient_op
+from tf_normops._runtime.portable import in_portable_scope
+from tf_normops._runtime.private_api import attrs_of, eager_floats, unconverted
+
+Axes: TypeAlias = list[int] | tf.Tensor | None
+
+
+def is_routine(rank: int, axis: Any, epsilon: Any, mode: Any) -> bool:
+    """Whether these would pass every check as they are, so that an eager call can skip those."""
+    plain = type(axis) is int and type(epsilon) is float and type(mode) is str
+    return plain and -rank <= axis < rank and 0 <= epsilon < math.inf and mode in EPSILON_MODES
+
+
+@unconverted
+def l2_normalize(
+    x: Any,
+    axis: int | Sequence[int] | tf.Tensor | None = -1,
+    epsilon: float | tf.Tensor = 1e-12,
+    *,
+    epsilon_mode: str = "max_squared",
+    return_norm: bool = False,
+    name: str | None = None,
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """Divides each vector along `axis` by its Euclidean norm: `y = x / d`.
+
+    Args:
+        x: float16, bfloat16, float32, float64, complex64 or complex128, of any rank.
+        axis: An int, a sequence of ints, or None for all. Unlike `tf.math.l2_normalize`, the
+            default is the last axis.
+        epsilon: Keeps `d` from 0. Finite and not negative.
+        epsilon_mode: With `S = sum(x²)`, `d` is `sqrt(max(S, epsilon))` for "max_squared",
+            `max(sqrt(S), epsilon)` for "max_norm" and `sqrt(S + epsilon)` for "add_squared".
+        return_norm: Whether to return `d` too.
+        name: A name for the operation.
+
+    Returns:
+        `y`, or `(y, d)`. `d` keeps the reduced axes as 1, is real, and is float32 for 16-bit `x`.
+
+    >>> x = tf.constant([[300, 400], [0, 0]], tf.float16)
+    >>> print(tf_normops.l2_normalize(x).numpy())
+    [[0.6 0.8]
+     [0.  0. ]]
+    """
+    eager = eager_floats(x)
+    if eager and not return_norm and is_routine(len(eager[1]), axis, epsilon, epsilon_mode):
+        return L2_NORMALIZE.raw(x, axis, 1, repr(epsilon), epsilon_mode, [], name)[0]
+
+    function = "l2_normalize"
+    x = arguments.tensor(function, "x", x)
+    mode = arguments.epsilon_mode(function, epsilon_mode)
+    epsilon = arguments.epsilon_or_tensor(function, epsilon)
+    axes: Axes
+    if type(axis) is int:
+        axes = [arguments.axis(function, axis, x.shape)]
+    elif arguments.is_variable(axis):
+        axes = arguments.axis_tensor(function, axis)
+    else:
+        axes = arguments.axes(function, axis, x.shape)
+
+    if x.dtype in COMPUTE_DTYPES or not x.dtype.is_complex:
+        x = arguments.float_tensor(function, "x", x)
+        y, *norms = _normalize_real(x, axes, epsilon, mode, return_norm, name)
+    else:
+        with tf.name_scope(name or function):
+            # The real and imaginary parts are one more axis to normalise over.
+            parts = tf.stack([tf.math.real(x), tf.math.imag(x)], -1)
+            y, *norms = _normalize_real(
+                parts, _with_last_axis(axes, x), epsilon, mode, return_norm, None
+            )
+            y, norms = tf.complex(y[..., 0], y[..., 1]), [norm[..., 0] for norm in norms]
+    return (y, norms[0]) if return_norm else y
+
+
+def _with_last_axis(axes: Axes, x: tf.Tensor) -> Axes:
+    """The same axes of x once it has a new last axis, and that one."""
+    if axes is None:
+        return None
+    if not isinstance(axes, list):
+        return tf.concat([tf.reshape(axes - tf.cast(axes < 0, tf.int32), [-1]), [-1]], 0)
+    if x.shape.rank is None:
+        return sorted([*(axis - (axis < 0) for axis in axes), -1])
+    return [*(axis % x.shape.rank for axis in axes), x.shape.rank]
+
+
+def _normalize_real(
+    x: tf.Tensor,
+    axes: Axes,
+    epsilon: float | tf.Tensor,
+    mode: str,
+    with_norm: bool,
+    name: str | None,
+) -> Tensors:
+    """y, and then the norm if that is asked for."""
+
+    def normalize(x: tf.Tensor, axis: Any, count: int, name: str | None = name) -> Tensors:
+        attrs = {"epsilon": epsilon, "epsilon_mode": mode}
+        norms = [COMPUTE_DTYPES[x.dtype]] * bool(with_norm)
+        return L2_NORMALIZE(x, axis=axis, num_axes=count, Tnorm=norms, name=name, **attrs)
+
+    if axes is None:
+        return normalize(x, 0, -1)
+    if not isinstance(axes, list):
+        return normalize(x, axes, -1)
+    if _adjacent(axes):
+        return normalize(x, axes[0] if axes else 0, len(axes))
+    with tf.name_scope(name or "l2_normalize"):
+        order = _order_with_axes_last(x, axes)
+        moved = normalize(tf.transpose(x, order), -len(axes), -1, None)
+        back = tf.math.invert_permutation(order)
+        outputs = [tf.transpose(output, back) for output in moved]
+        outputs[0].set_shape(x.shape)
+        return outputs
+
+
+def _adjacent(axes: list[int]) -> bool:
+    """Whether ascending axes follow one another, whatever the rank."""
+    return len(axes) < 2 or (axes[-1] - axes[0] == len(axes) - 1 and not axes[0] < 0 <= axes[-1])
+
+
+def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
+    if x.shape.rank is not None:
+        return tf.constant([i for i in range(x.shape.rank) if i not in axes] + axes)
+    rank = tf.rank(x)
+    last = tf.stack([axis + rank if axis < 0 else axis for axis in axes])
+    first = tf.raw_ops.ListDiff(x=tf.range(rank), y=last).out
+    valid = tf.debugging.Assert(
+        tf.size(first) + len(axes) == rank,
+        [f"l2_normalize: axis is {axes}, but must name distinct axes of x with shape", tf.shape(x)],
+        summarize=-1,
+    )
+    with tf.control_dependencies([valid]):
+        return tf.concat([first, last], 0)
+
+
+def unit_and_norm(
+    x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """x / d and d from stock ops, in the compute type."""
+    values = in_compute_type(x)
+    least_norm = epsilon if mode == "max_norm" else epsilon**0.5
+    if not tf.is_tensor(least_norm):
+        least_norm = tf.constant(min(least_norm, float(values.dtype.max)), values.dtype)
+    least_norm = tf.cast(least_norm, values.dtype)
+
+    # In units of the largest element no square overflows, in the value or in any derivative. The
+    # result does not depend on the unit, so no gradient need flow through it.
+    peak = tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
+    size = tf.stop_gradient(tf.maximum(peak, least_norm))
+    unit = tf.where(size > 0, size, tf.ones_like(size))
+    scaled = values / unit
+    least = tf.where(size > 0, least_norm / unit, tf.ones_like(size))
+    # `*` and not tf.square, or LiteRT's converter would swap in a builtin with its own epsilon.
+    squares = tf.reduce_sum(scaled * scaled, axes, keepdims=True)
+    square = (
+        squares + least * least if mode == "add_squared" else tf.maximum(squares, least * least)
+    )
+
+    no_gradient = (peak <= 0) & (least_norm <= 1 / float(x.dtype.max))
+    # A root and a division are exactly rounded. TensorFlow's rsqrt is not, and gives identical
+    # vectors different bits by their place in the tensor.
+    norm = tf.sqrt(square)
+    return scaled / tf.where(no_gradient, tf.constant(math.inf, norm.dtype), norm), norm * size
+
+
+def _is_litert_builtin(x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str) -> bool:
+    """Whether this is just what L2_NORMALIZATION computes, on a tensor that it accepts."""
+    if tf.is_tensor(axes) or tf.is_tensor(epsilon) or x.shape.rank not in (1, 2, 3, 4):
+        return False
+    defaults = epsilon == 1e-12 and mode == "max_squared" and axes in ([-1], [x.shape.rank - 1])
+    return bool(defaults and x.dtype == tf.float32)
+
+
+def _stock(
+    x: tf.Tensor,
+    *,
+    axis: int | tf.Tensor,
+    num_axes: int,
+    epsilon: float | tf.Tensor,
+    epsilon_mode: str,
+    Tnorm: list[tf.DType],
+) -> Tensors:
+    """An `axis` that is a tensor names all of the axes itself."""
+    if not isinstance(axis, int):
+        axes = axis
+    elif num_axes >= 0 or axis < 0:
+        axes = list(range(axis, axis + num_axes if num_axes >= 0 else 0))
+    else:
+        axes = tf.range(axis, tf.rank(x)) if axis else None
+    if in_portable_scope() and not Tnorm and _is_litert_builtin(x, axes, epsilon, epsilon_mode):
+        return [tf.math.l2_normalize(x, -1, epsilon)]
+    unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode)
+    return [tf.cast(unit, x.dtype), norm][: 1 + len(Tnorm)]
+
+
+def _gradient(op: tf.Operation, dy: tf.Tensor, *dnorm: tf.Tensor) -> tf.Tensor:
+    attrs = attrs_of(op, "axis", "num_axes", "epsilon", "epsilon_mode")
+    return L2_NORMALIZE_GRAD.raw(op.inputs[0], dy, dnorm, *attrs)
+
+
+L2_NORMALIZE = Op(
+    "L2Normalize",
+    ("axis", "num_axes", "epsilon", "epsilon_mode", "Tnorm"),
+    _stock,
+    _gradient,
+    batched_inputs=every_input,
+)
+L2_NORMALIZE_GRAD = gradient_op(L2_NORMALIZE, inputs=1, batched_inputs=every_input)

@@ -1,0 +1,114 @@
+"""Distances between corresponding rows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_normops._ops import arguments
+from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
+from tf_normops._ops.metrics import root
+from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
+from tf_normops._runtime.private_api import eager_floats, requested, unconverted
+
+
+@unconverted
+def squared_l2_distance(
+    x: Any, y: Any, *, return_difference: bool = False, name: str | None = None
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """The squared Euclidean distance of each row of `x` to the same row of `y`.
+
+    Args:
+        x: float16, bfloat16, float32 or float64, of rank 2 or more. It is flattened to `(N, D)`.
+        y: Like `x`, with the same dtype and `D`. Either of the two may have one row, which is
+            broadcast.
+        return_difference: Whether to return `x - y` too.
+        name: A name for the operation.
+
+    Returns:
+        The distances, of shape `(N, 1)`; or those and the difference, of shape `(N, D)`.
+
+    >>> print(tf_normops.squared_l2_distance([[0.0, 0.0], [3.0, 3.0]], [[3.0, 4.0]]).numpy())
+    [[25.]
+     [ 1.]]
+    """
+    eager = eager_floats(x)
+    if eager and not return_difference and len(eager[1]) > 1 and eager_floats(y) == eager:
+        return SQUARED_L2_DISTANCE.raw(x, y, 0, eager[0], name)[0]  # nothing to check
+
+    x, y = _rows("squared_l2_distance", x, y)
+    count = int(bool(return_difference))
+    out, *differences = SQUARED_L2_DISTANCE(x, y, num_differences=count, Tout=x.dtype, name=name)
+    return (out, differences[0]) if return_difference else out
+
+
+@unconverted
+def l2_distance(x: Any, y: Any, *, name: str | None = None) -> tf.Tensor:
+    """The root of `squared_l2_distance`, on the same shapes. Its gradient at distance 0 is 0.
+
+    >>> print(tf_normops.l2_distance([[0.0, 0.0], [1.0, 1.0]], [[3.0, 4.0], [1.0, 1.0]]).numpy())
+    [[5.]
+     [0.]]
+    """
+    x, y = _rows("l2_distance", x, y)
+    # The op gives the compute type, which is how its gradient needs the distances.
+    return tf.cast(L2_DISTANCE(x, y, Tout=COMPUTE_DTYPES[x.dtype], name=name)[0], x.dtype)
+
+
+def _rows(function: str, x: Any, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    x, y = arguments.float_pair(function, x, y)
+    if x.shape.rank is not None and y.shape.rank is not None:
+        row_count(function, tuple(x.shape), tuple(y.shape))
+    return x, y
+
+
+def row_count(function: str, x: Sequence[Any], y: Sequence[Any]) -> int | None:
+    """The number of distances between tensors of these shapes, which may have unknown sizes."""
+
+    def invalid(rule: str) -> ValueError:
+        return ValueError(f"{function}: x has shape {x} and y has shape {y}, but {rule}")
+
+    if len(x) < 2 or len(y) < 2:
+        raise invalid("both must have rank 2 or more")
+    if None not in x[1:] and None not in y[1:] and math.prod(x[1:]) != math.prod(y[1:]):
+        raise invalid("they must have equally many elements beyond the first axis")
+    counts: set[int | None] = {x[0], y[0]} - {1}
+    if len(counts - {None}) > 1:
+        raise invalid("their first axes must be equal, or one of them 1")
+    return next(iter(counts - {None} or counts), 1)
+
+
+def _as_rows(x: tf.Tensor) -> tf.Tensor:
+    if x.shape.rank == 2:
+        return x
+    if x.shape[1:].is_fully_defined() and (length := x.shape[1:].num_elements()):
+        return tf.reshape(x, [-1, length])
+    shape = tf.shape(x, tf.int64)
+    return tf.reshape(x, [shape[0], tf.reduce_prod(shape[1:])])
+
+
+def _stock_squared(x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf.DType) -> Tensors:
+    difference = _as_rows(in_compute_type(x)) - _as_rows(in_compute_type(y))
+    distances = tf.cast(tf.reduce_sum(difference * difference, 1, keepdims=True), Tout)
+    return [distances, tf.cast(difference, x.dtype)] if num_differences else [distances]
+
+
+def _stock_root(x: tf.Tensor, y: tf.Tensor, *, Tout: tf.DType) -> Tensors:
+    return [root(_stock_squared(x, y, num_differences=0, Tout=Tout)[0])]
+
+
+def _squared_gradient(op: tf.Operation, dout: tf.Tensor, *ddifference: tf.Tensor) -> Gradients:
+    return optional_gradients(_GRAD.raw(*op.inputs, dout, ddifference, *requested(op, 0, 1)))
+
+
+def _root_gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
+    dsquare = tf.math.divide_no_nan(tf.convert_to_tensor(dout) / 2, op.outputs[0])
+    return _squared_gradient(op, dsquare)
+
+
+SQUARED_L2_DISTANCE = Op(
+    "SquaredL2Distance", ("num_differences", "Tout"), _stock_squared, _squared_gradient
+)
+L2_DISTANCE = Op("L2Distance", ("Tout",), _stock_root, _root_gradient)
+_GRAD = gradient_op(SQUARED_L2_DISTANCE, 2, ("num_dx", "num_dy"))

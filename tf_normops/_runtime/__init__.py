@@ -1,0 +1,1 @@
+"""The compiled library, the choice of kernel or stock form, and TensorFlow's private API."""

@@ -1,0 +1,64 @@
+"""Lets tf.vectorized_map and Jacobians batch our ops, through TensorFlow's private API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
+
+# Given an op and which of its inputs vary over the batch: the inputs that get a batch axis in
+# front for the kernel to do the whole batch, or None if it cannot. An attribute `axis` moves along.
+Rule = Callable[[tf.Operation, list[bool]], Sequence[int] | None]
+StockForm = Callable[..., Sequence[tf.Tensor]]
+
+
+def every_input(_: tf.Operation, varies: list[bool]) -> Sequence[int]:
+    return range(len(varies))
+
+
+def register(
+    op_type: str, rule: Rule | None, stock_form_of: Callable[[tf.Operation], StockForm]
+) -> None:
+    def vectorize(batch: Any) -> list[Any]:
+        batched = rule(batch.op, [item.is_stacked for item in batch.inputs]) if rule else None
+        if batched is None:
+            outputs = _through_stock_form(batch, stock_form_of(batch.op))
+        else:
+            outputs = _through_kernel(batch, batched)
+        return [pfor.wrap(output, True) for output in outputs]
+
+    pfor.RegisterPFor(op_type)(vectorize)
+
+
+def _through_kernel(batch: Any, batched: Sequence[int]) -> list[tf.Tensor]:
+    batch.stack_inputs(list(batched))
+    attrs = dict(batch.op.node_def.attr)
+    if "axis" in attrs and attrs["axis"].i >= 0:
+        attrs["axis"] = tf.compat.v1.AttrValue(i=attrs["axis"].i + 1)
+    op = tf.compat.v1.get_default_graph().create_op(
+        batch.op_type,
+        [item.t for item in batch.inputs],
+        [output.dtype for output in batch.outputs],
+        attrs={name: value for name, value in attrs.items() if not name.startswith("_")},
+    )
+    tf.__internal__.record_gradient(batch.op_type, op.inputs, _recorded_attrs(op), op.outputs)
+    return list(op.outputs)
+
+
+def _recorded_attrs(op: tf.Operation) -> tuple[Any, ...]:
+    return tuple(item for attr in op.op_def.attr for item in (attr.name, op.get_attr(attr.name)))
+
+
+def _through_stock_form(batch: Any, stock: StockForm) -> list[tf.Tensor]:
+    def one_example(stacked: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        remaining = iter(stacked)
+        outputs = stock(*(next(remaining) if i.is_stacked else i.t for i in batch.inputs))
+        # What the kernel saves is read only by a gradient op, whose stock form has no use for it.
+        saved = [
+            tf.zeros([size or 0 for size in output.shape] if output.shape else [], output.dtype)
+            for output in batch.outputs[len(outputs) :]
+        ]
+        return [*outputs, *saved]
+
+    stacked = [item.t for item in batch.inputs if item.is_stacked]
+    return list(tf.vectorized_map(one_example, stacked, fallback_to_while_loop=False))

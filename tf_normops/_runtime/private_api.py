@@ -1,0 +1,52 @@
+"""Small uses of TensorFlow's private Python API, most of which save an eager call some time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.autograph.impl.api import autograph_artifact
+from tensorflow.python.eager import context
+from tensorflow.python.framework.ops import EagerTensor
+
+from tf_normops._runtime.portable import in_portable_scope
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FLOAT_DTYPES = {
+    dtype.as_datatype_enum: dtype for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+}
+
+
+def eager_floats(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
+    """The dtype and shape of a float tensor that a kernel would run on at once, or else None."""
+    if type(value) is EagerTensor and context._context.executing_eagerly():
+        dtype = _FLOAT_DTYPES.get(value._datatype_enum())
+        if dtype is not None and not in_portable_scope():
+            return dtype, value._shape_tuple()
+    return None
+
+
+def unconverted(function: Function) -> Function:
+    """Keeps AutoGraph away from a function, like its do_not_convert but without a wrapper."""
+    autograph_artifact(function)
+    return function
+
+
+def attrs_of(op: tf.Operation, *names: str) -> list[Any]:
+    """Attributes to pass to another op. A tape has them as given, so they need no decoding."""
+    recorded = getattr(op, "attrs", None)
+    if recorded is None:
+        return [op.get_attr(name) for name in names]
+    given = dict(zip(recorded[::2], recorded[1::2], strict=True))
+    return [given[name] for name in names]
+
+
+def requested(op: tf.Operation, *inputs: int) -> list[int]:
+    """For each of these inputs, 1 unless a gradient tape has said that it needs no gradient."""
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    return [int(index not in skipped) for index in inputs]
+
+
+def eager_scope_is_cpu() -> bool:
+    """Whether eager ops are running inside `with tf.device("CPU")`."""
+    return bool(context.context().device_spec.device_type == "CPU")

@@ -1,0 +1,93 @@
+"""What the Keras classes of the losses have in common."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import keras
+import tensorflow as tf
+
+from tf_normops._ops import arguments
+from tf_normops._runtime.keras2 import called_from_keras2
+from tf_normops.losses._batch import sample_weights
+from tf_normops.losses._replicas import replica_count
+
+register = keras.saving.register_keras_serializable(package="tf_normops")
+
+# `call` takes no weights, and a user's subclass may override it. Each replica has its own thread.
+_weights: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("weights", default=None)
+
+
+class Loss(keras.losses.Loss):
+    _function: ClassVar[Callable[..., tf.Tensor]]
+    _option_names: ClassVar[tuple[str, ...]]  # attributes, which the function takes as keywords
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        self._refuse_keras2()
+        for argument, value in (("y_true", y_true), ("y_pred", y_pred)):
+            arguments.refuse_unless_dense(type(self).__name__, argument, value)
+        return self._reduced(y_true, y_pred, sample_weight)
+
+    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+        return super().__call__(y_true, y_pred, sample_weight)
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return type(self)._function(y_true, y_pred, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}
+
+    def _refuse_keras2(self) -> None:
+        if called_from_keras2("losses"):
+            raise TypeError(
+                f"{type(self).__name__} is a Keras 3 class, to which tf_keras would pass no weights; "
+                f"compile with the function tf_normops.losses.{type(self)._function.__name__}"
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        # A variable is saved as its value: a loss has no weights.
+        options = {
+            name: float(value) if isinstance(value, tf.Variable | keras.Variable) else value
+            for name, value in self._options().items()
+        }
+        serialized = keras.saving.serialize_keras_object(options)
+        return {**super().get_config(), "dtype": self.dtype, **serialized}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(
+            **{key: keras.saving.deserialize_keras_object(value) for key, value in config.items()}
+        )
+
+
+class BatchLoss(Loss):
+    """A loss whose terms depend on the whole batch, so that weights and masks must go into it."""
+
+    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+        name, mask = type(self).__name__, getattr(y_pred, "_keras_mask", None)
+        with keras.name_scope(self.name):
+            # Unlike Keras, this leaves the labels as they are: a float would merge large ones.
+            y_pred = tf.cast(arguments.tensor(name, "y_pred", y_pred, self.dtype), self.dtype)
+            if mask is not None:
+                weights = sample_weights(name, sample_weight, y_pred)
+                sample_weight = tf.where(_whole_samples(mask, y_pred), weights, 0)
+            token = _weights.set(sample_weight)
+            try:
+                loss = tf.cast(tf.reduce_sum(self.call(y_true, y_pred)), self.dtype)
+            finally:
+                _weights.reset(token)
+            # Keras's own losses divide by the replicas exactly when they take a mean.
+            replicas = 1 if self.reduction in (None, "none", "sum") else replica_count()
+            return loss / replicas if replicas > 1 else loss
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        function = type(self)._function
+        return function(y_true, y_pred, sample_weight=_weights.get(), **self._options())
+
+
+def _whole_samples(mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+    """Whether each sample has all of its vectors. A vector is there if any element is."""
+    mask = tf.cast(mask, tf.bool)
+    if mask.shape.rank == y_pred.shape.rank:
+        mask = tf.reduce_any(mask, -1)
+    return tf.reduce_all(mask, list(range(1, mask.shape.rank)))

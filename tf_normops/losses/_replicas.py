@@ -1,0 +1,28 @@
+"""What the batch-wise losses do under tf.distribute."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+
+def replica_count() -> int:
+    """The replicas that are running this code together; 1 outside `strategy.run`."""
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else int(context.num_replicas_in_sync)
+
+
+def gathered(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The rows of all replicas, in their order. A gradient goes back to the row's own replica."""
+    if replica_count() == 1:
+        return list(tensors)
+    context = tf.distribute.get_replica_context()
+    # One by one: a joint gather would ask for the gradients of the integers too.
+    return [
+        tf.ensure_shape(context.all_gather(tensor, 0), [None, *tensor.shape[1:]])
+        for tensor in tensors
+    ]
+
+
+def scalable(loss: tf.Tensor) -> tf.Tensor:
+    """A scalar loss as a function returns it. Keras divides by the replicas only from rank 1 on."""
+    return loss if replica_count() == 1 else tf.reshape(loss, [1])
