@@ -5,13 +5,16 @@ BIN := .venv/bin
 LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo demo-triplet test stress store bench gpu-check wheel lint format build clean
+.PHONY: demo demo-triplet demo-two-tower test stress store bench gpu-check wheel lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
 
 demo-triplet: build
-	$(BIN)/python examples/triplet_digits.py
+	$(BIN)/python examples/triplet_retrieval.py $(FASHION_MNIST)
+
+demo-two-tower: build
+	$(BIN)/python examples/two_tower_wordnet.py $(or $(WORDNET),/usr/share/wordnet)
 
 SANITIZED = $$(PYTHONPATH=tests/support $(BIN)/python tests/stress/sanitized_targets.py)
 
@@ -33,7 +36,11 @@ bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.summary build/timings.csv build/speed.svg
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.mining
+	$(BIN)/python -m benchmarks.softmax
 	$(BIN)/python -m benchmarks.pairwise
+	$(BIN)/python -m benchmarks.search
+	$(BIN)/python -m benchmarks.serving
 
 # Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.
 gpu-check:

@@ -13,10 +13,12 @@ from benchmarks.cases import Case, all_cases
 from benchmarks.rivals import Process, Rival, Samples, sample
 from benchmarks.timing import THREADS, Timing, take_turns
 
-OURS = ("ours eager", "ours graph", "ours XLA")
+# Ratios are to the tf.function that `fit` runs. Each peer may use its best mode.
+OURS = "ours graph"
+OUR_MODES = ("ours eager", OURS, "ours XLA")
 PEERS = ("TF eager", "TF graph", "TF XLA", "torch", "torch.compile", "ONNX Runtime")
 CONTROLS = ("copy", "ReLU")
-COLUMNS = (*OURS, *PEERS, *CONTROLS)
+COLUMNS = (*OUR_MODES, *PEERS, *CONTROLS)
 PASSES = {False: "forward", True: "with backward"}
 
 # How far ours may be from the stock formula in float64, as a share of the result's size.
@@ -37,7 +39,7 @@ class Result:
         return min(ran, key=lambda timing: timing.median)
 
     def speedup(self, *peers: str) -> float:
-        return self.fastest(*peers).median / self.fastest(*OURS).median
+        return self.fastest(*peers).median / self.timings[OURS].median
 
 
 def truth_samples(case: Case) -> Samples:
@@ -61,7 +63,7 @@ def measure(
         for column, results in rival.prepare(case, backward).items():
             turns[column] = partial(rival.turn, column)
             found = 0 if column in CONTROLS else error(results, truths if backward else truths[:1])
-            if column in OURS and found > TOLERANCES[case.dtype]:
+            if column in OUR_MODES and found > TOLERANCES[case.dtype]:
                 raise AssertionError(f"{case}: {column} is off by {found:.1e}")
             if found > PEER_TOLERANCE:
                 inaccurate.add(column)
@@ -74,7 +76,7 @@ def row(result: Result) -> str:
         timing, mark = result.timings.get(column), "*" * (column in result.inaccurate)
         cells.append(f"{timing.median * 1e3:.2f}{mark}" if timing else "")
     cells += [f"{result.speedup(*PEERS):.2f}", f"{1 / result.speedup('copy'):.2f}"]
-    cells.append(f"{max(result.fastest(*side).spread for side in (OURS, PEERS)):.0%}")
+    cells.append(f"{max(result.fastest(*side).spread for side in ([OURS], PEERS)):.0%}")
     return "| " + " | ".join(cells) + " |"
 
 

@@ -1,16 +1,16 @@
-"""The cost of a call, peak memory, growth with size, and the gain from a second thread."""
+"""The cost of a call, peak memory, the next op, growth with size, and a second thread's gain."""
 
 import ctypes
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import tensorflow as tf
 
 import tf_normops
 from benchmarks.cases import CROSS_CHANNEL_NORM, DISTANCE, L2_NORMALIZE, Case
 from benchmarks.rivals import Process, Rival, ours, stock
+from benchmarks.steps import peak_growth
+from benchmarks.table import Table
 from benchmarks.timing import interleaved, take_turns
 
 ROUNDS = 15
@@ -52,22 +52,13 @@ def call_cost() -> None:
         print(f"| {way} | {cells} | {ratio:.1f} | {timings['ours'].spread:.0%} |", flush=True)
 
 
-def resident_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def memory(case: Case, use_ours: bool = True) -> tuple[int, int]:
     """The peak bytes that a forward and backward pass adds, and those of its results."""
     run = partial(
         tf.function(stock.step(ours.function(case) if use_ours else stock.formula(case), True)),
         *stock.tensors(case),
     )
-    run()
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
-    results = run()
-    grown = resident_bytes("VmHWM") - before
+    grown, results = peak_growth(run)
     return grown, sum(result.shape.num_elements() * result.dtype.size for result in results)
 
 
@@ -89,6 +80,26 @@ def peak_memory() -> None:
         found = [memory(case, use_ours) for use_ours in (True, False)]
         shares = [f"{(peak - results) / case.bytes:.1%}" for peak, results in found]
         print(f"| {case} | {' | '.join(shares)} |", flush=True)
+
+
+def with_a_reader() -> None:
+    """An op that stores past the cache is fast alone, and makes the next op fetch its output."""
+    table = Table("l2_normalize and then a matmul that reads it", "ReLU", "stock")
+    weights = tf.random.normal((512, 16))
+    functions = {
+        "ours": tf_normops.l2_normalize,
+        "ReLU": tf.nn.relu,
+        "stock": partial(tf.math.l2_normalize, axis=-1),
+    }
+    for mebibytes in (4, 7.9, 8, 16, 23.9, 24, 48):
+        x = tf.random.normal((int(mebibytes * 512), 512))
+        steps = {
+            name: tf.function(lambda x, f=f: tf.matmul(f(x), weights))
+            for name, f in functions.items()
+        }
+        table.add(
+            f"{mebibytes} MiB", {name: partial(step, x) for name, step in steps.items()}, ROUNDS
+        )
 
 
 def keep_heap() -> None:
@@ -160,7 +171,7 @@ def second_thread(heap: str) -> None:
 
 
 def main() -> None:
-    for measure in (call_cost, peak_memory):
+    for measure in (call_cost, peak_memory, with_a_reader):
         Process().call(measure)  # each on a fresh heap
     growth()
     title = "Speed on two threads over that on one."

@@ -1,4 +1,4 @@
-"""Pairwise distances and the semi-hard loss as they are written in stock TensorFlow."""
+"""Pairwise distances and the batch-hard loss as they are written in stock TensorFlow."""
 
 import tensorflow as tf
 
@@ -8,15 +8,14 @@ def expansion(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.maximum(squares - 2 * tf.matmul(x, y, transpose_b=True), 0)
 
 
-def cubic_semihard(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """The semi-hard loss over all triples (anchor, positive, negative)."""
-    same = labels[:, None] == labels
-    positive = same & ~tf.eye(len(labels), dtype=tf.bool)
-    distances = tf.sqrt(expansion(x, x) + tf.eye(len(labels)))
-    beyond = ~same[:, None, :] & (distances[:, None, :] > distances[:, :, None])
-    nearest_beyond = tf.reduce_min(tf.where(beyond, distances[:, None, :], 1e30), 2)
-    farthest = tf.reduce_max(tf.where(same, 0.0, distances), 1, keepdims=True)
-    losses = tf.nn.relu(
-        1 + distances - tf.where(tf.reduce_any(beyond, 2), nearest_beyond, farthest)
+def own_distances(x: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.maximum(expansion(x, x), 1e-12))
+
+
+def batch_hard(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    labels = tf.reshape(labels, [-1])
+    same, distances = labels[:, None] == labels, own_distances(x)
+    farthest = tf.reduce_max(tf.where(same, distances, 0.0), 1)
+    return tf.reduce_mean(
+        tf.nn.relu(1 + farthest - tf.reduce_min(tf.where(same, 1e30, distances), 1))
     )
-    return tf.reduce_sum(tf.where(positive, losses, 0)) / tf.reduce_sum(tf.cast(positive, x.dtype))

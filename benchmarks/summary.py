@@ -14,7 +14,7 @@ from benchmarks.cpu import CONTROLS, OURS, PASSES, PEERS
 FASTEST = "fastest peer"
 MIB = 2**20
 
-# For each case, a column's time over that of our fastest mode.
+# For each case, a column's time over ours.
 Ratios = dict[Case, dict[str, float]]
 
 
@@ -27,7 +27,7 @@ def read(path: Path, pass_name: str) -> Ratios:
                 times[cases[row["case"]]][row["column"]] = float(row["seconds"])
     for seconds in times.values():
         seconds[FASTEST] = min(seconds[peer] for peer in PEERS if peer in seconds)
-        ours = min(seconds[column] for column in OURS)
+        ours = seconds[OURS]
         seconds.update({column: time / ours for column, time in seconds.items()})
     return times
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 import tf_normops
-from benchmarks.pairwise_formulas import cubic_semihard
+from benchmarks.pairwise_formulas import batch_hard
 from benchmarks.timing import Runner, interleaved
 
 ROUNDS = 15
@@ -37,14 +37,14 @@ def ssd_head(ours: bool) -> Task:
 
 
 def triplet_model(ours: bool) -> Task:
-    """784-512-128 with the semi-hard loss, on 32 classes of 8 samples."""
+    """784-512-128 with the batch-hard loss, on 32 classes of 8 samples."""
     layers = [
         keras.Input((784,)),
         keras.layers.Dense(512, "relu"),
         keras.layers.Dense(128),
         tf_normops.layers.L2Normalization() if ours else keras.layers.UnitNormalization(),
     ]
-    loss = tf_normops.losses.TripletSemiHardLoss() if ours else cubic_semihard
+    loss = tf_normops.losses.TripletHardLoss() if ours else batch_hard
     return keras.Sequential(layers), loss, tf.random.normal((256, 784)), tf.range(256) // 8
 
 

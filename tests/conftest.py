@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -25,3 +26,12 @@ def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(params=["kernel", "stock"])
+def form(request):
+    """Runs a test as it is, and inside portable()."""
+    import tf_normops
+
+    with tf_normops.portable() if request.param == "stock" else contextlib.nullcontext():
+        yield request.param

@@ -13,6 +13,7 @@ from op_table import OPS, model_of_every_layer
 from reference import normal
 
 import tf_normops
+from tf_normops import layers, losses
 
 STORED = Path(__file__).with_name("stored")
 every_release = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda f: f.name)
@@ -30,6 +31,32 @@ def every_op_with_gradients():
     return results
 
 
+def model_of_the_losses_and_the_index():
+    inputs = [keras.Input((4, 3)), keras.Input((), dtype="int32")]
+    embeddings = keras.layers.Dense(6)(keras.layers.Flatten()(inputs[0]))
+    index = layers.NearestNeighbors(2, "cosine")
+    index.add(normal((5, 6), "float32"), [7, 8, 9, 2**40, 7])
+    with_losses = [
+        (embeddings, losses.TripletSemiHardLoss(0.5, "cosine", across_replicas=True)),
+        (embeddings * 2, losses.TripletHardLoss(0.5, True)),
+        (embeddings * 3, losses.LiftedStructLoss(0.5)),
+        (embeddings * 4, losses.SupConLoss(0.5)),
+        (embeddings[:, 0], losses.ContrastiveLoss(2.0)),
+        (keras.layers.Reshape((2, 3))(embeddings), losses.InfoNCELoss(0.5, symmetric=True)),
+        (layers.ArcFace(2, keras.Variable(4.0), 0.3)([embeddings, inputs[1]]), "mse"),
+        (layers.CosFace(2, 4.0, 0.3)([embeddings, inputs[1]]), "mse"),
+        (index(embeddings)[0][:, 1], "mse"),
+    ]
+    model = keras.Model(inputs, [output for output, _ in with_losses])
+    model.compile("sgd", [loss for _, loss in with_losses])
+    return model
+
+
+def all_losses(model):
+    x, labels = np.float32(normal((8, 4, 3), "float32")), np.int32(np.arange(8) % 2)
+    return model.evaluate([x, labels], [labels] * len(model.outputs), verbose=0)
+
+
 def store(folder):
     folder.mkdir()
     keras.utils.set_random_seed(0)
@@ -37,6 +64,9 @@ def store(folder):
     model.compile("sgd", "mse")
     model.fit(x, np.zeros(8), verbose=0)
     model.save(folder / "model.keras")
+    heads = model_of_the_losses_and_the_index()
+    np.save(folder / "losses.npy", all_losses(heads))
+    heads.save(folder / "losses.keras")
     module = tf.Module()
     module.run = tf.function(every_op_with_gradients, [])
     tf.saved_model.save(module, folder / "saved_model")
@@ -48,6 +78,13 @@ def test_keras_file(folder):
     expected = np.load(folder / "expected.npz")
     model = keras.saving.load_model(folder / "model.keras")
     np.testing.assert_allclose(model(expected["x"]), expected["y"], 1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/losses.keras")), ids=lambda p: p.parent.name)
+def test_keras_file_of_the_losses_and_the_index(path):
+    np.testing.assert_allclose(
+        all_losses(keras.saving.load_model(path)), np.load(path.with_suffix(".npy")), 1e-4
+    )
 
 
 @every_release
@@ -67,9 +104,9 @@ def test_every_op_and_layer_is_stored():
     assert not [
         name for name in names if name.startswith("Normops>") and name.encode() not in graphs
     ]
-    models = map(keras.saving.load_model, STORED.glob("*/model.keras"))
+    models = map(keras.saving.load_model, STORED.glob("*/*.keras"))
     stored = {type(layer).__name__ for model in models for layer in model.layers}
-    assert stored >= set(tf_normops.layers.__all__)
+    assert stored >= set(layers.__all__)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""Fused L2 normalisation and L2 distances for TensorFlow."""
+"""Fused normalisation, distances, losses and exact search for TensorFlow."""
 
-from tf_normops import layers, losses
+from tf_normops import callbacks, layers, losses
 from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops._ops.nearest_neighbors import nearest_neighbors
 from tf_normops._ops.pairwise_distance import pairwise_distance
+from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
 from tf_normops._ops.row_distance import l2_distance, squared_l2_distance
+from tf_normops._retrieval.batches import class_balanced_batches
+from tf_normops._retrieval.scores import retrieval_scores
 from tf_normops._runtime.library import build_info
 from tf_normops._runtime.portable import portable
 from tf_normops._version import __version__
@@ -14,6 +17,8 @@ from tf_normops._version import __version__
 __all__ = [
     "__version__",
     "build_info",
+    "callbacks",
+    "class_balanced_batches",
     "cosine_similarity",
     "cross_channel_norm",
     "l2_distance",
@@ -22,6 +27,8 @@ __all__ = [
     "losses",
     "nearest_neighbors",
     "pairwise_distance",
+    "pairwise_logsumexp",
     "portable",
+    "retrieval_scores",
     "squared_l2_distance",
 ]

@@ -2,6 +2,8 @@
 
 #include <signal.h>
 
+#include <future>
+
 namespace normops {
 namespace {
 
@@ -58,8 +60,11 @@ bool InterruptWatch::Interrupted() {
     watching_ = true;
   });
   const int64_t count = signals;
-  if (count != signals_seen_ && signals_seen_.exchange(count) != count && ask_python())
-    interrupted_ = true;
+  if (count != signals_seen_ && signals_seen_.exchange(count) != count) {
+    // On a new thread: on the main one, Python would raise the interrupt inside the callback, and
+    // lose it.
+    if (std::async(std::launch::async, ask_python).get()) interrupted_ = true;
+  }
   return interrupted_;
 }
 

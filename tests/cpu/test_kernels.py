@@ -1,18 +1,18 @@
 """Every regime of the CPU kernels, on every SIMD target that this machine has."""
 
-import ctypes
+import functools
 import hashlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import (
-    ROOT,
     check_cosine,
     check_cross_channel,
     check_distance,
     check_l2,
     check_root_distance,
+    counter,
     normal,
     run_cross_channel,
     run_distance,
@@ -67,7 +67,6 @@ def test_distance(target, regime, dtype):
 @pytest.mark.parametrize("shape", [(8, 264, 1), (8, 3, 1), (1, 9, 1448)])
 def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
     """They begin at 24 MiB. Each copy of a small input must give the bits that it gives alone."""
-    streamed = ctypes.CDLL(str(ROOT / "tf_normops/libtf_normops.so")).tf_normops_streamed_tasks
 
     def results(x, dy):
         y, dx, _ = with_gradients(
@@ -82,14 +81,14 @@ def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
         tensor(normal(shape, dtype, 1), dtype),
     )
     copies = [24 * 2**20 // x.numpy().nbytes + 1, 1, 1]
-    before = streamed()
+    before = counter("streamed_tasks")
     expected = results(x, dy)
-    assert streamed() == before
+    assert counter("streamed_tasks") == before
     for large, small in zip(
         results(tf.tile(x, copies), tf.tile(dy, copies)), expected, strict=True
     ):
         assert large.tobytes() == small.tobytes() * copies[0]
-    assert streamed() > before
+    assert counter("streamed_tasks") > before
 
 
 def taking_over(function, temporary):
@@ -162,6 +161,13 @@ def digest():
     for loss in (tf_normops.losses.triplet_semihard_loss, tf_normops.losses.lifted_struct_loss):
         for result in with_gradients(lambda x, loss=loss: loss(labels, x), [points], None):
             bits.update(result.tobytes())
+    keys = tensor(normal((9000, 40), "float32", 1), "float32")
+    both_ways = functools.partial(tf_normops.losses.info_nce_loss, symmetric=True)
+    results = with_gradients(both_ways, [keys[:1500], keys[-1500:]], None)
+    for metric in ("euclidean", "dot"):
+        results += tf_normops.nearest_neighbors(points[:300], keys, 5, metric)
+    for result in results:
+        bits.update(np.asarray(result).tobytes())
     return bits.hexdigest()
 
 

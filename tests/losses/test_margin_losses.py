@@ -1,6 +1,5 @@
 """The metric-learning losses against their definitions, written as loops."""
 
-import contextlib
 import functools
 import json
 
@@ -9,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import eagerly, run_python, tensor, with_gradients
+from harness import eagerly, peak_megabytes, tensor, with_gradients
 from loss_reference import RULES, euclidean_mining, mining_loss
 from op_table import custom_ops
 from reference import normal, pairwise
@@ -32,12 +31,6 @@ P, P_LABELS = np.float32([[0, 0], [2, 0], [1, 0], [5, 0]]), np.array([0, 0, 1, 1
 def by_definition(function, labels, distances, margin):
     rule = next(rule for rule in RULES if BY_RULE[rule] is function)
     return mining_loss(rule, labels, distances, margin)[0]
-
-
-@pytest.fixture(params=["kernel", "stock"])
-def form(request):
-    with tf_normops.portable() if request.param == "stock" else contextlib.nullcontext():
-        yield
 
 
 def check_rule(rule, size, length, classes, dtype, run=eagerly):
@@ -344,30 +337,22 @@ def test_a_file_that_names_a_loss_of_addons(cls, options, tmp_path):
 @pytest.mark.parametrize(
     ("scope", "size", "length", "class_sizes", "megabytes"),
     [
-        ("contextlib.nullcontext()", 16_384, 128, (4, 1024), 300),
-        ("tf_normops.portable()", 2048, 1, (4, 512), 16 * 12),  # a matrix takes 16
+        ("contextlib.nullcontext", 16_384, 128, (4, 8192), 300),
+        ("tf_normops.portable", 2048, 1, (4, 512), 16 * 12),  # a matrix takes 16
     ],
 )
 def test_memory(scope, size, length, class_sizes, megabytes):
-    grown = run_python(
-        f"""
-        import contextlib, resource, tensorflow as tf, tf_normops
-        from harness import with_gradients
+    setup = f"""
+        import contextlib
         from test_margin_losses import MINING
 
         def step(x, class_size):
             labels = tf.range(len(x)) // class_size
             for loss in MINING:
-                with {scope}:
+                with {scope}():
                     with_gradients(lambda x: loss(labels, x), [x], None, tf.function)
 
         x = tf.random.normal(({size}, {length}))
         step(x[:8], 4)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        for class_size in {class_sizes}:
-            step(x, class_size)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-        """,
-        MALLOC_MMAP_THRESHOLD_="1000000",  # so that what is freed does not count
-    )
-    assert int(grown) < megabytes * 1024
+        """
+    assert peak_megabytes(setup, f"for size in {class_sizes}: step(x, size)") < megabytes

@@ -1,12 +1,13 @@
 """The batch-wise losses under tf.distribute, and under tf_keras."""
 
+from harness import ROOT
 from replicas import on_mirrored, on_two_workers
 
 FIT = """
 import contextlib
 import numpy as np
 from reference import normal
-from tf_normops import losses
+from tf_normops import layers, losses
 
 P, P_LABELS = np.float32([[0, 0], [2, 0], [1, 0], [5, 0]]), np.array([0, 0, 1, 1])
 
@@ -18,6 +19,9 @@ def step(scope, loss, x, labels, **options):
         model.compile(keras.optimizers.SGD(0.1), loss)
     options = {"batch_size": len(x), "shuffle": False, "verbose": 0, **options}
     return [model.fit(x, labels, **options).history["loss"][0], *model.get_weights()[0].ravel()]
+
+def one_and_two():
+    return contextlib.nullcontext(), strategy.scope()
 
 def check_each_given_the_same(loss, x=P, labels=P_LABELS, **options):
     alone = step(contextlib.nullcontext(), loss, x, labels, **options)
@@ -44,15 +48,62 @@ for cls, size in [(losses.TripletSemiHardLoss, 15), (losses.LiftedStructLoss, 9)
     options = {"batch_size": 8, "sample_weight": np.arange(size) % 4}
     alone, shared = (
         step(scope, cls(across_replicas=True), x[:size], labels[:size], **options)
-        for scope in (contextlib.nullcontext(), strategy.scope())
+        for scope in one_and_two()
     )
     np.testing.assert_allclose(shared, alone, 1e-5, 1e-6)
+
+pairs = np.stack([x, x[::-1]], 1)
+for loss, inputs, ids in [
+    (losses.SupConLoss(0.5, across_replicas=True), x, labels),
+    (losses.InfoNCELoss(0.5, symmetric=True, across_replicas=True), pairs, np.arange(15) % 6),
+]:
+    options = {"batch_size": 8, "sample_weight": np.arange(15) % 4}
+    alone, shared = (step(scope, loss, inputs, ids, **options) for scope in one_and_two())
+    np.testing.assert_allclose(shared, alone, 1e-5, 1e-6)
+check_each_given_the_same(losses.InfoNCELoss(0.5), pairs[:4], np.arange(4))
+
+def arcface_step(scope):
+    with scope:
+        inputs = [keras.Input((2,)), keras.Input(())]
+        head = layers.ArcFace(3, 4.0, centers_initializer="identity")
+        model = keras.Model(inputs, head(inputs))
+        model.compile("sgd")
+    model.fit([x[:8], labels[:8]], verbose=0)
+    return head.centers.numpy()
+
+np.testing.assert_allclose(*map(arcface_step, one_and_two()), 1e-5)
 
 # A function never divides, and a class does when Keras's own would.
 each = lambda loss: np.sum(strategy.run(lambda: loss(P_LABELS, P)).values[0])
 assert each(losses.triplet_semihard_loss) == each(losses.TripletSemiHardLoss(reduction="sum")) == 1
 assert each(losses.TripletSemiHardLoss()) == 0.5
 """
+    )
+
+
+def test_the_triplet_example_takes_the_same_step_on_one_replica_and_on_two():
+    on_mirrored(
+        f"""
+        import contextlib, sys
+        import keras, numpy as np
+
+        sys.path.append("{ROOT}/examples")
+        import triplet_retrieval as example
+
+        def change(scope):
+            keras.utils.set_random_seed(0)
+            with scope:
+                model = example.make_embedder(64)
+                model.compile("sgd", model.loss)  # Adam would hide a step that is twice as long
+            before = model.get_weights()[0]
+            batches = example.training_batches(*example.digits())
+            model.fit(batches, steps_per_epoch=1, class_weight=example.CLASS_WEIGHT, verbose=0)
+            return model.get_weights()[0] - before
+
+        alone = change(contextlib.nullcontext())
+        assert alone.any()
+        np.testing.assert_allclose(change(strategy.scope()), alone, 0, 1e-3 * np.abs(alone).max())
+        """
     )
 
 
@@ -74,7 +125,11 @@ def test_a_custom_loop_on_two_workers():
                 share = tf.reduce_sum(loss) / replicas
             return share, tape.gradient(share, kernel)
 
-        for function in (losses.triplet_hard_loss, losses.triplet_semihard_loss):
+        def info_nce(labels, points, **options):
+            own = losses.info_nce_loss(points, tf.sin(points), 0.5, symmetric=True, **options)
+            return own * tf.distribute.get_strategy().num_replicas_in_sync / 11
+
+        for function in (losses.triplet_hard_loss, losses.triplet_semihard_loss, info_nce):
             @tf.function
             def step():
                 rows = strategy.experimental_distribute_values_from_function(

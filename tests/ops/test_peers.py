@@ -1,4 +1,4 @@
-"""Values and gradients that Paddle, PyTorch, ONNX Runtime, TensorFlow and Addons computed."""
+"""Values and gradients that other libraries computed. Each case names its source."""
 
 import json
 from functools import partial
@@ -13,6 +13,7 @@ from harness import with_gradients
 import tf_normops
 
 CASES = json.loads(Path(__file__).with_name("peer_cases.json").read_text())
+EMBEDDING_CASES = json.loads(Path(__file__).with_name("embedding_cases.json").read_text())
 
 
 def load(entry):
@@ -31,3 +32,20 @@ def test_agrees_with_peer(case):
     for result, entry in zip(results, expected, strict=True):
         assert list(result.shape) == entry["shape"]
         np.testing.assert_allclose(result, load(entry), case["tolerance"], case["tolerance"])
+
+
+@pytest.mark.parametrize("case", EMBEDDING_CASES, ids=lambda case: case["source"])
+def test_losses_and_scores_agree_with_peer(case, form):
+    function = partial(attrgetter(case["function"])(tf_normops), **case["kwargs"])
+    inputs, tolerances = [load(entry) for entry in case["inputs"]], [case["tolerance"]] * 2
+    if "scores" in case:
+        assert function(*inputs) == pytest.approx(case["scores"], *tolerances)
+        return
+    labels = [item for item in inputs if item.dtype.is_integer]
+    results = with_gradients(
+        lambda *floats: tf.reduce_mean(function(*labels, *floats)), inputs[len(labels) :], None
+    )
+    for result, expected in zip(
+        results, [case["mean"], *map(load, case["gradients"])], strict=True
+    ):
+        np.testing.assert_allclose(result, expected, *tolerances)

@@ -73,7 +73,7 @@ def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
 
         def replaced():
             now = callables()
-            return [name for (_, name), _ in filter(lambda e: now[e[0]] is not e[1], before.items())]
+            return [key[1] for key, value in before.items() if now[key] is not value]
 
         before = callables()
         import tf_normops

@@ -6,7 +6,9 @@
 #include <thread>
 #include <vector>
 
+#include "cc/core/logsumexp_args.h"
 #include "cc/core/mining_args.h"
+#include "cc/core/search_args.h"
 #include "cc/cpu/backend.h"
 #include "tests/support/backend_api.h"
 
@@ -25,6 +27,10 @@ const char* RunBackend(const Args& args, void*, Allocate) {
 }
 
 NORMOPS_ENTRY(mining, MiningArgs)
+NORMOPS_ENTRY(logsumexp, LogSumExpArgs)
+NORMOPS_ENTRY(logsumexp_grad, LogSumExpGradArgs)
+NORMOPS_ENTRY(search, SearchArgs)
+NORMOPS_ENTRY(encode, EncodeArgs)
 
 extern "C" {
 

@@ -1,9 +1,30 @@
 """Random shapes at the kernels that only the CPU has. test_sanitizers.py runs it."""
 
-from backend_checks import check_mining
+import numpy as np
+import pytest
+import reference
+from backend_checks import run
+from binding import point_fields
 from effort import FULL, generator
-from loss_reference import RULES
+from loss_reference import RULES, check_logsumexps, euclidean_mining, logsumexp_case
+from reference import DTYPES, HARD_KINDS, compute_dtype, hard_points
 from sanitized_suite import every_dtype, sizes
+
+
+def check_mining(x, labels, weights, dtype, rule):
+    wide = compute_dtype(dtype)
+    fields = {"dtype": DTYPES.index(dtype), "rule": RULES.index(rule)}
+    inputs = {"x": (x, dtype), "labels": (labels, "int64"), "weights": (weights, wide)}
+    shapes = {"loss": (), "dx": x.shape, "dweights": len(x), "dmargin": ()}
+    found = run(
+        "mining",
+        fields | {"rows": x.shape[0], "length": x.shape[1]},
+        inputs | {"margin": (0.3, wide)},
+        {name: (shape, wide) for name, shape in shapes.items()},
+    )
+    loss, dx = euclidean_mining(rule, labels, x, 0.3, weights)
+    np.testing.assert_allclose([found["loss"], found["dweights"] @ weights], loss, 1e-4, 1e-6)
+    np.testing.assert_allclose(found["dx"], dx, 0, 1e-4 * np.abs(dx).max(initial=1e-3))
 
 
 @every_dtype
@@ -15,3 +36,48 @@ def test_mining(dtype):
         check_mining(
             x, rng.integers(classes + 1, size=rows), rng.integers(4, size=rows), dtype, rule
         )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logsumexp(dtype):
+    rng = generator(dtype)
+    for _ in range(80 if FULL else 15):
+        rows, columns, length = sizes(rng, 1500, 1500, 600, product=2_000_000)
+        case = logsumexp_case(rng, rows, columns, length)
+        names = ["x", "y", "bias", "x_ids", "y_ids", "counted", "drows", "dcolumns"]
+        dtypes = [dtype] * 3 + ["int64", "int64", "bool", dtype, dtype]
+        inputs = list(zip(names, zip(case, dtypes, strict=True), strict=True))
+        fields = {"dtype": DTYPES.index(dtype), "x_rows": rows, "y_rows": columns, "length": length}
+        shapes = {"rows": rows, "columns": columns}
+        shapes |= {"products": rows * -(-columns // 32) * 32} if rng.integers(2) else {}
+        results = run(
+            "logsumexp", fields, dict(inputs[:6]), {k: (v, dtype) for k, v in shapes.items()}
+        )
+        gradients = run(
+            "logsumexp_grad",
+            fields,
+            dict(inputs) | {key: (value, dtype) for key, value in results.items()},
+            {f"d{name}": (case[i].shape, dtype) for i, name in enumerate(names[:3])},
+        )
+        check_logsumexps([results["rows"], results["columns"], *gradients.values()], case, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_the_screen(dtype):
+    rng = generator(dtype)
+    for form, metric in [(0, "euclidean"), (1, "cosine"), (2, "dot")] * (10 if FULL else 1):
+        rows, extra_keys, extra_length, k = sizes(rng, 40, 500, 60, 8, product=50_000)
+        count, length, k = 2048 + extra_keys, 32 + extra_length, k + 1
+        kind = rng.choice(HARD_KINDS[:4])
+        x, y = (hard_points(kind, (n, length), dtype, n) for n in (rows, count))
+        fields = {"dtype": DTYPES.index(dtype), "form": form, "rows": count, "length": length}
+        shape, centre = (count, (length + 31) // 16 * 16), {"centre": (y[0], "float32")}
+        codes = run("encode", fields, {"keys": (y, dtype)} | centre, {"codes": (shape, "uint8")})[
+            "codes"
+        ]
+        fields = point_fields(dtype, metric.replace("dot", "cosine"), x[None].shape, y[None].shape)
+        fields |= {"k": k, "by_product": metric == "dot"}
+        outputs = {"distances": ((rows, k), "float32"), "indices": ((rows, k), "int64")}
+        for prepared in ({}, {"codes": (codes, "uint8")} | centre):
+            found = run("search", fields, {"x": (x, dtype), "y": (y, dtype)} | prepared, outputs)
+            reference.check_neighbors(*found.values(), x, y, metric, "float32")

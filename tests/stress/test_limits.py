@@ -135,6 +135,11 @@ def call_every_kernel(times):
         rows = tf_normops.l2_normalize(x, 0, 0.0) + tf_normops.cross_channel_norm(x, x[0])
         rows = tf_normops.squared_l2_distance(rows, x[:1]) + tf_normops.l2_distance(rows, x)
         rows += tf_normops.cosine_similarity(x, x)[:, None] + tf_normops.pairwise_distance(x)
+        rows += (
+            tf_normops.pairwise_logsumexp(x, x)[:, None]
+            + tf_normops.nearest_neighbors(x, metric="dot")[0]
+        )
+        rows += tf_normops.losses.triplet_semihard_loss(np.arange(24) % 5, tf.tanh(x))
         return rows + tf_normops.nearest_neighbors(x)[0]
 
     @tf.function

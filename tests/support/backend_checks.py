@@ -8,8 +8,7 @@ import os
 import numpy as np
 import reference
 from binding import Library, distance_fields, normalization_fields, point_fields
-from loss_reference import RULES, euclidean_mining
-from reference import DTYPES, METRICS, compute_dtype, normal, stored
+from reference import METRICS, compute_dtype, normal, stored
 
 LIBRARY = Library(os.environ["NORMOPS_BACKEND_LIBRARY"])
 EMULATOR = LIBRARY.emulator
@@ -150,19 +149,3 @@ def check_neighbors(queries, keys, dtype, metric, k):
     if keys is None:
         np.fill_diagonal(matrix, np.inf)
     np.testing.assert_array_equal(found["indices"], np.argsort(matrix, 1, kind="stable")[:, :k])
-
-
-def check_mining(x, labels, weights, dtype, rule):
-    wide = compute_dtype(dtype)
-    fields = {"dtype": DTYPES.index(dtype), "rule": RULES.index(rule)}
-    inputs = {"x": (x, dtype), "labels": (labels, "int64"), "weights": (weights, wide)}
-    shapes = {"loss": (), "dx": x.shape, "dweights": len(x), "dmargin": ()}
-    found = run(
-        "mining",
-        fields | {"rows": x.shape[0], "length": x.shape[1]},
-        inputs | {"margin": (0.3, wide)},
-        {name: (shape, wide) for name, shape in shapes.items()},
-    )
-    loss, dx = euclidean_mining(rule, labels, x, 0.3, weights)
-    np.testing.assert_allclose([found["loss"], found["dweights"] @ weights], loss, 1e-4, 1e-6)
-    np.testing.assert_allclose(found["dx"], dx, 0, 1e-4 * np.abs(dx).max(initial=1e-3))

@@ -37,6 +37,8 @@ _NEIGHBORS = {
     **_all(c_void_p, "distances indices"),
 }
 _MINING = _all(c_int32, "dtype metric rule") | _all(c_int64, "rows length")
+_LOGSUMEXP = {"dtype": c_int32, **_all(c_int64, "x_rows y_rows length")}
+_LOGSUMEXP |= _all(c_void_p, "x y bias x_ids y_ids counted")
 
 # test_binding.py holds these to the headers of cc/core.
 ARGS = {
@@ -53,6 +55,21 @@ ARGS = {
     "pairwise": _structure("PairwiseArgs", _POINTS, out=c_void_p),
     "pull": _structure("PullArgs", _POINTS | _all(c_void_p, "weights out")),
     "neighbors": _structure("NeighborArgs", _NEIGHBORS),
+    "logsumexp": _structure("LogSumExpArgs", _LOGSUMEXP | _all(c_void_p, "rows columns products")),
+    "logsumexp_grad": _structure(
+        "LogSumExpGradArgs",
+        _LOGSUMEXP | _all(c_void_p, "drows dcolumns rows columns products dx dy dbias"),
+    ),
+    "search": _structure(
+        "SearchArgs",
+        {**_NEIGHBORS, "by_product": c_bool, "excluded_per_query": c_int64},
+        **_all(c_void_p, "excluded ids codes centre"),
+    ),
+    "encode": _structure(
+        "EncodeArgs",
+        _all(c_int32, "dtype form") | _all(c_int64, "rows length"),
+        **_all(c_void_p, "keys centre codes"),
+    ),
     "mining": _structure(
         "MiningArgs", _MINING | _all(c_void_p, "x labels weights margin loss dx dweights dmargin")
     ),
@@ -132,7 +149,7 @@ class Library:
 
     def upload(self, values, dtype, skip=0):
         if dtype not in DTYPES:  # NaN, which fills every output, becomes an unlikely integer
-            return self.upload_bytes(np.nan_to_num(values, nan=-77).astype(dtype).ravel(), skip)
+            return self.upload_bytes(np.nan_to_num(values, nan=77).astype(dtype).ravel(), skip)
         array = stored(values, dtype).astype("float32" if dtype == "bfloat16" else dtype).ravel()
         if dtype == "bfloat16":
             array = (array.view(np.uint32) >> 16).astype(np.uint16)

@@ -1,5 +1,6 @@
 """Runs the public functions forward and backward, and holds the results to the reference."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -142,3 +143,20 @@ def run_python(code, *arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def peak_megabytes(setup, code):
+    """How much a new process grows while it runs `code`."""
+    peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
+    imports = "import resource, numpy as np, tensorflow as tf, tf_normops; from harness import *"
+    lines = [imports, setup, f"before = {peak}", code, f"print({peak} - before)"]
+    # With this threshold, what is freed goes back to the system.
+    return (
+        int(run_python("\n".join(map(textwrap.dedent, lines)), MALLOC_MMAP_THRESHOLD_="1000000"))
+        / 1024
+    )
+
+
+def counter(name):
+    """One of cc/cpu/base/counters.h."""
+    return ctypes.CDLL(str(ROOT / "tf_normops/libtf_normops.so"))[f"tf_normops_{name}"]()

@@ -47,3 +47,57 @@ def euclidean_mining(rule, labels, x, margin, weights=None):
     loss, slopes = mining_loss(rule, labels, distances, margin, weights)
     pulls = np.where(distances > 0, (slopes + slopes.T) / np.where(distances > 0, distances, 1), 0)
     return loss, pulls.sum(1)[:, None] * x - pulls @ x
+
+
+def logsumexp(logits, axis):
+    return np.logaddexp.reduce(logits, axis, initial=-np.inf)
+
+
+def logsumexps(x, y, bias, x_ids, y_ids, counted, drows, dcolumns):
+    """The rows' and the columns' results, and then dx, dy and dbias."""
+    logits = np.where(x_ids[:, None] == y_ids, -np.inf, x @ y.T)
+    by_rows, by_columns = logits + bias, np.where(counted[:, None], logits, -np.inf)
+    rows, columns = logsumexp(by_rows, 1), logsumexp(by_columns, 0)
+    row_weights = np.exp(by_rows - np.nan_to_num(rows, neginf=0)[:, None]) * drows[:, None]
+    weights = row_weights + np.exp(by_columns - np.nan_to_num(columns, neginf=0)) * dcolumns
+    return rows, columns, weights @ y, weights.T @ x, row_weights.sum(0)
+
+
+def logsumexp_case(rng, rows, columns, length):
+    """Inputs for that, in float32's values, with ids that collide or differ in high bits."""
+    x, y, bias, drows, dcolumns = (
+        rng.standard_normal(shape, np.float32).astype(float)
+        for shape in [(rows, length), (columns, length), columns, rows, columns]
+    )
+    x_ids, y_ids = (rng.integers(5, size=n) << rng.choice([0, 40]) for n in (rows, columns))
+    bias[rng.random(columns) < 0.2] = -np.inf
+    return x, y, bias, x_ids, y_ids, rng.random(rows) < 0.8, drows, dcolumns
+
+
+def check_logsumexps(results, inputs, dtype):
+    largest = np.abs(inputs[0] @ inputs[1].T).max(initial=0)
+    tolerance = (1e-12 if dtype == "float64" else 1e-5) * (1 + largest)
+    for i, (result, expected) in enumerate(zip(results, logsumexps(*inputs), strict=True)):
+        size = 1 if i < 2 else np.abs(expected).max(initial=1)
+        np.testing.assert_allclose(result, expected, 0, tolerance * size, err_msg=f"result {i}")
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def info_nce(queries, candidates, temperature, symmetric=False):
+    logits = unit(queries) @ unit(candidates).T / temperature
+    rows = logsumexp(logits, 1) - logits.diagonal()
+    return (rows + logsumexp(logits, 0) - logits.diagonal()) / 2 if symmetric else rows
+
+
+def supcon(labels, x, temperature, weights):
+    logits, terms = unit(x) @ unit(x).T / temperature, []
+    for a in np.flatnonzero(weights):
+        others = (weights != 0) & (np.arange(len(x)) != a)
+        if (positives := others & (labels == labels[a])).any():
+            terms.append(
+                weights[a] * (logsumexp(logits[a, others], 0) - logits[a, positives].mean())
+            )
+    return np.mean(terms)

@@ -1,4 +1,4 @@
-"""The table of ops. A line here puts an op through all of tests/every_op, and into stored models."""
+"""The table of ops. A line here puts an op through tests/every_op, and into stored models."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +11,9 @@ from reference import normal
 
 import tf_normops
 from tf_normops import layers, losses
+from tf_normops._ops.arguments import COMPUTE_DTYPES
+from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Keys, search
+from tf_normops._ops.pairwise_distance import point_matrices
 
 
 class Op(NamedTuple):
@@ -28,6 +31,15 @@ class Op(NamedTuple):
 
 def _joined(outputs):
     return tf.concat([tf.reshape(tf.cast(item, outputs[0].dtype), [-1]) for item in outputs], 0)
+
+
+def _search_with_codes(queries, keys):
+    """What layers.NearestNeighbors does, as a function of its keys."""
+    queries, keys = point_matrices("nearest_neighbors", ("queries", "keys"), queries, keys)
+    centre = tf.zeros([2], COMPUTE_DTYPES[keys.dtype])
+    (codes,) = ENCODE_KEYS(keys, centre, metric="euclidean")
+    prepared = Keys(keys, tf.constant(4, tf.int64), tf.range(10, 15, dtype=tf.int64), codes, centre)
+    return search(queries, prepared, 2, "euclidean", tf.constant([[10], [-1]], tf.int64))[0]
 
 
 LABELS = [0, 1, 0, 2, 1, 0]
@@ -63,6 +75,21 @@ OPS = {
     ),
     "nearest_neighbors of themselves": Op(
         lambda x: tf_normops.nearest_neighbors(x, None, 2, "sqeuclidean")[0], [(4, 3)]
+    ),
+    "nearest_neighbors by product": Op(
+        lambda x, y: tf_normops.nearest_neighbors(x, y, 2, "dot", exclude=[[0], [3]])[0],
+        [(2, 2), (5, 2)],
+        1,
+    ),
+    "nearest_neighbors of an index": Op(_search_with_codes, [(2, 2), (5, 2)], 1),
+    "pairwise_logsumexp": Op(
+        lambda x, y, bias: tf_normops.pairwise_logsumexp(
+            x, y, 2.0, bias=bias, x_ids=[0, 1], y_ids=[1, 2, 3]
+        ),
+        [(2, 2), (3, 2), (3,)],
+    ),
+    "symmetric InfoNCE": Op(
+        lambda x, y: losses.info_nce_loss(x, y, 0.5, symmetric=True), [(3, 2), (3, 2)], 0
     ),
     "semi-hard loss": Op(
         lambda x, margin: losses.triplet_semihard_loss(LABELS, x, margin + 1), [(6, 2), ()], 0

@@ -182,6 +182,9 @@ def pull(x, y, weights):
 
 def pairwise(x, y, metric):
     x, y = wide(x), wide(y)
+    if metric == "dot":
+        x_lengths, y_lengths = (np.sqrt(np.sum(side * side, 1)) for side in (x, y))
+        return Truth(x @ y.T, np.outer(x_lengths, y_lengths), 1e-5)
     if metric == "cosine":
         x, y = (normalize(side, -1, 0, "max_norm", "float64")["y"].value for side in (x, y))
     squares = np.sum((x[..., :, None, :] - y[..., None, :, :]) ** 2, -1)
@@ -196,9 +199,11 @@ def check_neighbors(distances, indices, queries, keys, metric, dtype):
     """The distances are the least ones, and are those of the distinct keys named."""
     truth = pairwise(queries, queries if keys is None else keys, metric)
     candidates = truth.value.copy()
+    sign = -1 if metric == "dot" else 1
     if keys is None:
-        np.fill_diagonal(candidates, np.inf)
-    for chosen in (indices, np.argsort(candidates, 1)[:, : indices.shape[1]]):
+        np.fill_diagonal(candidates, sign * np.inf)
+    best = np.argsort(sign * candidates, 1)[:, : indices.shape[1]]
+    for chosen in (indices, best):
         value, size = (np.take_along_axis(item, chosen, 1) for item in (candidates, truth.size))
         Truth(value, size, truth.tolerance).check(distances, dtype, "distances")
     assert all(len(set(row)) == len(row) for row in indices.tolist())

@@ -87,6 +87,43 @@ def scalar(function: str, argument: str, value: Any, dtype: tf.DType) -> tf.Tens
     return tf.cast(value if value.shape.rank == 0 else tf.reshape(value, []), dtype)
 
 
+def size(tensor: tf.Tensor, axis: int = 0) -> Any:
+    """An int if it is known while tracing, and otherwise a tensor."""
+    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+
+
+def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Tells the trace what is sure to hold. tf.ensure_shape would leave an op that LiteRT lacks."""
+    if not tensor.shape.is_subtype_of(tf.TensorShape(shape)):
+        tensor = tf.identity(tensor)
+        tensor.set_shape(shape)
+    return tensor
+
+
+def integers(function: str, argument: str, value: Any) -> tf.Tensor:
+    value = tensor(function, argument, value, tf.int64)
+    if not value.dtype.is_integer:
+        raise TypeError(
+            f"{function}: {argument} has dtype {value.dtype.name}, but must be integers"
+        )
+    return tf.cast(value, tf.int64)
+
+
+def one_for_each(function: str, argument: str, values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`(N,)` or `(N, 1)` as `(N,)`, where N is the number of `rows`."""
+    count = rows.shape[0]
+    if not any(map(values.shape.is_compatible_with, ([count], [count, 1]))):
+        raise ValueError(
+            f"{function}: {argument} has shape {values.shape}, but must have one value for each "
+            f"row of a tensor of shape {rows.shape}"
+        )
+    return (
+        values
+        if count is not None and values.shape == [count]
+        else tf.reshape(values, [size(rows)])
+    )
+
+
 def _first_element(value: Any) -> Any:
     while isinstance(value, list | tuple) and value:
         value = value[0]

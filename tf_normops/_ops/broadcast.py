@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_normops._ops.arguments import size
+
 
 def broadcast_except(x: tf.Tensor, y: tf.Tensor, kept: list[Any]) -> tuple[tf.Tensor, tf.Tensor]:
     """Broadcasts x and y against each other, but leaves each its own size along the kept axes."""
@@ -28,9 +30,6 @@ def _broadcast_known_ranks(
     rank = max(x.shape.rank, y.shape.rank)
     x, y = (t[(None,) * (rank - t.shape.rank)] if t.shape.rank < rank else t for t in (x, y))
     kept = [axis % rank for axis in kept]
-
-    def size(tensor: tf.Tensor, axis: int) -> Any:
-        return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
 
     def grown(own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
         axes = [

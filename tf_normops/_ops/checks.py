@@ -3,19 +3,21 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
-def require(valid: tf.Tensor, message: str, values: Any, result: tf.Tensor) -> tf.Tensor:
+def require(valid: Any, message: str, values: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
     """`result`, or an error that ends with the first of `values` that is not `valid`.
 
     XLA drops assertions, so there `result` and its gradients become NaN.
     """
     known = tf.get_static_value(valid)
-    if known is not None and known.all():
+    if known is not None and np.all(known):
         return result
     if known is not None and (constant := tf.get_static_value(values)) is not None:
-        raise ValueError(f"{message} {constant[~known].flat[0]}")
+        raise ValueError(f"{message} {np.ravel(constant)[np.argmin(known)]}")
+    valid = tf.convert_to_tensor(valid)
     holds = tf.reduce_all(valid)
     # One more value, so that there is a first even in an empty batch.
     flat = tf.concat([tf.reshape(values, [-1]), tf.zeros([1], values.dtype)], 0)

@@ -143,6 +143,12 @@ def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
         return tf.concat([first, last], 0)
 
 
+def directions(x: tf.Tensor) -> tf.Tensor:
+    """The rows at unit length, in the compute type. A zero row stays 0, with gradient 0."""
+    attrs: dict[str, Any] = {"epsilon": 0.0, "epsilon_mode": "max_norm"}
+    return L2_NORMALIZE(in_compute_type(x), axis=-1, num_axes=1, Tnorm=[], **attrs)[0]
+
+
 def unit_and_norm(
     x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str
 ) -> tuple[tf.Tensor, tf.Tensor]:

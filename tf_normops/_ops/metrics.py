@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_normops._ops.arguments import in_compute_type
+from tf_normops._ops.l2_normalize import unit_and_norm
+
 
 def root(squares: tf.Tensor) -> tf.Tensor:
     """The square root, with every derivative 0 at 0."""
@@ -27,6 +30,23 @@ DISTANCES = {
     "sqeuclidean": Metric(lambda squares: squares, lambda dout, _: 2 * dout),
     "cosine": Metric(lambda squares: squares / 2, lambda dout, _: dout, on_directions=True),
 }
+
+
+SEARCH_METRICS = (*DISTANCES, "dot")
+
+
+def between_rows(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
+    """Any of SEARCH_METRICS along the last axis, in the compute type. The other axes broadcast."""
+    x, y = in_compute_type(x), in_compute_type(y)
+    if metric == "dot":
+        return tf.reduce_sum(x * y, -1)
+    from_squares = DISTANCES[metric].from_squares
+    if not DISTANCES[metric].on_directions:
+        return from_squares(tf.reduce_sum(tf.math.squared_difference(x, y), -1))
+    (u, x_norm), (v, y_norm) = (unit_and_norm(side, -1, 0.0, "max_norm") for side in (x, y))
+    distances = from_squares(tf.reduce_sum(tf.math.squared_difference(u, v), -1))
+    zero = tf.squeeze((x_norm <= 0) | (y_norm <= 0), -1) & tf.equal(distances, distances)
+    return tf.where(zero, tf.ones_like(distances), distances)
 
 
 def check_metric(function: str, metric: Any, names: tuple[str, ...] = tuple(DISTANCES)) -> str:

@@ -1,7 +1,8 @@
 """The mining losses as one op, and their stock form on a stored matrix of distances.
 
-Each sample in turn is an *anchor*. Its *positives* are the others of its class, and the rest are its
-*negatives*. A rule gives each anchor the sum of its terms, and says what their total is divided by.
+Each sample in turn is an *anchor*. Its *positives* are the others of its class, and the rest are
+its *negatives*. A rule gives each anchor the sum of its terms, and says what their total is divided
+by.
 """
 
 import math

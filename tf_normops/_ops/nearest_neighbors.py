@@ -1,33 +1,31 @@
-"""nearest_neighbors."""
+"""nearest_neighbors, and the search that an index builds on.
+
+There are two ops. The plainer one has a GPU kernel too, and is used wherever it will do.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES
-from tf_normops._ops.metrics import check_metric
-from tf_normops._ops.pairwise_distance import (
-    BLOCK_LENGTH,
-    distance_gradients,
-    point_sets,
-    pull_all,
-    stock_distances,
-)
-from tf_normops._runtime.op import Gradients, Op, Tensors
+from tf_normops._ops.arguments import COMPUTE_DTYPES, size, with_shape
+from tf_normops._ops.checks import require
+from tf_normops._ops.metrics import DISTANCES, SEARCH_METRICS, between_rows, check_metric
+from tf_normops._ops.pairwise_distance import distance_gradients, point_matrices, pull_all
+from tf_normops._ops.shortlist import ShortlistSearch
+from tf_normops._runtime.op import Gradients, Op, Tensors, attr, pull_back
 from tf_normops._runtime.private_api import requested, unconverted
-
-_KEY_BLOCK = 512
 
 
 @unconverted
 def nearest_neighbors(
     queries: Any,
     keys: Any = None,
-    k: int = 1,
+    k: int | tf.Tensor = 1,
     metric: str = "euclidean",
     *,
+    exclude: Any = None,
     name: str | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The `k` nearest keys of each query, found exactly and without storing all distances.
@@ -36,99 +34,162 @@ def nearest_neighbors(
         queries: Of shape `(N, D)`, in float16, bfloat16, float32 or float64.
         keys: Of shape `(M, D)` and the same dtype. None searches the queries, and leaves out each
             query itself.
-        k: From 1 to the number of candidates.
-        metric: As in `pairwise_distance`.
+        k: From 1 to the number of candidates. It may be a scalar tensor.
+        metric: As in `pairwise_distance`, or "dot" for the largest inner products.
+        exclude: Of shape `(N, E)`, or ragged: the indices of the keys that each query must not be
+            given. Negative values are padding.
         name: A name for the operation.
 
     Returns:
-        Differentiable distances and int64 indices, each `(N, k)`: nearest first, NaN last, and ties
-        to the lower index.
+        Differentiable distances and int64 indices, each `(N, k)`: best first, NaN last, and ties to
+        the lower index. A place that `exclude` leaves unfilled has index -1 and distance inf, or
+        -inf for "dot".
 
     >>> distances, indices = tf_normops.nearest_neighbors([[2.0]], [[0.0], [5.0], [3.0]], k=2)
     >>> print(distances.numpy(), indices.numpy())
     [[1. 2.]] [[2 0]]
     """
     function, exclude_self = "nearest_neighbors", keys is None
-    check_metric(function, metric)
-    queries, keys = point_sets(function, ("queries", "keys"), queries, keys)
-    for argument, points in (("queries", queries), ("keys", keys)):
-        if points.shape.rank not in (2, None):
+    check_metric(function, metric, SEARCH_METRICS)
+    queries, keys = point_matrices(function, ("queries", "keys"), queries, keys)
+    candidates = size(keys) - int(exclude_self)
+    if arguments.is_variable(k):
+        k = arguments.scalar(function, "k", arguments.integers(function, "k", k), tf.int64)
+        message = f"{function}: k must be from 1 to the number of candidates, but is"
+        queries = require((k >= 1) & (k <= tf.cast(candidates, tf.int64)), message, k, queries)
+        k = tf.cast(tf.clip_by_value(k, 0, tf.cast(size(keys), tf.int64)), tf.int32)
+    else:
+        k = arguments.integer(function, "k", k)
+        if not 1 <= k < 2**63:
             raise ValueError(
-                f"{function}: {argument} has shape {points.shape}, but must have rank 2"
+                f"{function}: k is {k}, but must be from 1 to the number of candidates"
             )
-    k = arguments.integer(function, "k", k)
-    if not 1 <= k < 2**63:
-        raise ValueError(f"{function}: k is {k}, but must be from 1 to the number of candidates")
-    count = keys.shape[0] if keys.shape.rank else None
-    if count is not None and k > count - exclude_self:
-        raise ValueError(
-            f"{function}: k is {k}, but must be at most the number of candidates, "
-            f"{max(count - exclude_self, 0)}"
-        )
-    attrs = {"k": k, "exclude_self": exclude_self, "metric": metric}
-    distances, indices = _NEIGHBORS(
-        queries, keys, Tout=COMPUTE_DTYPES[queries.dtype], name=name, **attrs
-    )
+        if isinstance(candidates, int) and k > candidates:
+            raise ValueError(
+                f"{function}: k is {k}, but must be at most the number of candidates, "
+                f"{max(candidates, 0)}"
+            )
+        if metric in DISTANCES and exclude is None:
+            attrs: dict[str, Any] = {
+                "k": k,
+                "exclude_self": exclude_self,
+                "metric": metric,
+                "name": name,
+            }
+            distances, indices = _NEIGHBORS(queries, keys, Tout=COMPUTE_DTYPES[keys.dtype], **attrs)
+            return tf.cast(distances, queries.dtype), indices
+        queries = _enough_keys(queries, keys, k, exclude_self)
+
+    count, banned = tf.cast(size(keys), tf.int64), exclusions(function, exclude, queries)
+    if exclude is not None:
+        message = f"{function}: exclude must hold indices below the number of keys, but holds"
+        queries = require(banned < count, message, banned, queries)
+    distances, indices = search(queries, Keys(keys, count), k, metric, banned, exclude_self, name)
     return tf.cast(distances, queries.dtype), indices
 
 
-def _ranking(distances: tf.Tensor) -> tf.Tensor:
-    """Values whose descending order is that of the neighbours: nearest first, NaN last."""
-    distances = tf.stop_gradient(distances)
-    finite = tf.minimum(distances, distances.dtype.max)
-    return -tf.where(tf.equal(distances, distances), finite, math.inf)
+def _enough_keys(queries: tf.Tensor, keys: tf.Tensor, k: int, exclude_self: bool) -> tf.Tensor:
+    candidates = size(keys) - int(exclude_self)
+    message = f"nearest_neighbors: k is {k}, but must be at most the number of candidates,"
+    return require(candidates >= k, message, tf.convert_to_tensor(candidates), queries)
 
 
-def _nearest_in_blocks(queries: tf.Tensor, keys: tf.Tensor, count: int, metric: str) -> tf.Tensor:
-    """The indices of the `count` nearest keys, of which there must be so many."""
-    queries, keys = tf.stop_gradient(queries), tf.stop_gradient(keys)
-    total, rows = tf.shape(keys)[0], tf.zeros([tf.shape(queries)[0], 1], tf.int32)
-
-    def ranking(places: tf.Tensor) -> tf.Tensor:
-        block = tf.gather(keys, tf.minimum(places, total - 1))
-        return tf.where(
-            places < total, _ranking(stock_distances(queries, block, metric)), -math.inf
+def exclusions(function: str, exclude: Any, queries: tf.Tensor) -> tf.Tensor:
+    """`(N, E)` in int64, padded with -1."""
+    if exclude is None:
+        return tf.zeros([size(queries), 0], tf.int64)
+    if isinstance(exclude, list | tuple) and all(isinstance(row, list | tuple) for row in exclude):
+        width = max(map(len, exclude), default=0)
+        rows = [[*row, *[-1] * (width - len(row))] for row in exclude]
+        exclude = rows if width else tf.zeros([len(rows), 0], tf.int64)
+    if isinstance(exclude, tf.RaggedTensor):
+        values = arguments.integers(function, "exclude", exclude.flat_values)
+        exclude = exclude.with_flat_values(values).to_tensor(-1)
+    exclude = arguments.integers(function, "exclude", exclude)
+    if not exclude.shape.is_compatible_with([queries.shape[0], None]):
+        raise ValueError(
+            f"{function}: exclude has shape {exclude.shape}, but must have a row for each row of "
+            f"queries, whose shape is {queries.shape}"
         )
-
-    def merge(first: tf.Tensor, best: tf.Tensor, indices: tf.Tensor) -> list[tf.Tensor]:
-        places = first + tf.range(_KEY_BLOCK)
-        best, order = tf.math.top_k(tf.concat([best, ranking(places)], 1), count)
-        indices = tf.gather(tf.concat([indices, rows + places], 1), order, batch_dims=1)
-        return [first + _KEY_BLOCK, best, indices]
-
-    start = [tf.constant(count), *tf.math.top_k(ranking(tf.range(count)), count)]
-    return tf.while_loop(lambda first, *_: first < total, merge, start, parallel_iterations=1)[2]
+    return with_shape(exclude, [None, None])
 
 
-def _stock(
+class Keys(NamedTuple):
+    """The first `count` rows of `points`, and what an index has made of them beforehand."""
+
+    points: tf.Tensor
+    count: tf.Tensor
+    ids: tf.Tensor | None = None
+    codes: tf.Tensor | None = None  # of ENCODE_KEYS, for the kernel
+    centre: tf.Tensor | None = None
+    squares: tf.Tensor | None = None  # of key_squares, for the stock form
+
+
+def search(
+    queries: tf.Tensor,
+    keys: Keys,
+    k: Any,
+    metric: str,
+    exclude: tf.Tensor,
+    exclude_self: bool = False,
+    name: str | None = None,
+) -> Tensors:
+    """Distances in the compute type, and indices."""
+    dtype = COMPUTE_DTYPES[queries.dtype]
+    optional = zip(keys[2:], (tf.int64, tf.uint8, dtype, dtype), strict=True)
+    extras = [tf.constant([], kind) if given is None else given for given, kind in optional]
+    inputs = [queries, keys.points, keys.count, tf.zeros([k, 0], tf.int32), exclude, *extras]
+    return SEARCH(*inputs, exclude_self=exclude_self, metric=metric, name=name)
+
+
+def _distances_to(
+    queries: tf.Tensor, keys: tf.Tensor, indices: tf.Tensor, metric: str
+) -> tf.Tensor:
+    filled = indices >= 0
+    # The reshape makes the gradient of the keys dense.
+    found = tf.gather(tf.reshape(keys, tf.shape(keys)), tf.maximum(indices, 0))
+    found = tf.where(tf.expand_dims(filled, -1), found, tf.ones([], keys.dtype))
+    distances = between_rows(queries[:, None], found, metric)
+    return tf.where(filled, distances, -math.inf if metric == "dot" else math.inf)
+
+
+def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
+    queries, keys, count, places, exclude, ids, _, _, squares = inputs
+    queries, keys, places, exclude = (
+        with_shape(t, [None, None]) for t in (queries, keys, places, exclude)
+    )
+    ids, squares = (None if t.shape.num_elements() == 0 else t for t in (ids, squares))
+    count = tf.minimum(count, tf.cast(size(keys), tf.int64))
+    if keys.shape[0] == 0:
+        keys = tf.zeros([1, size(keys, 1)], keys.dtype)
+    if places.shape[0] == 0:
+        return tf.zeros([size(queries), 0], COMPUTE_DTYPES[queries.dtype]), tf.zeros(
+            [size(queries), 0], tf.int64
+        )
+    indices = ShortlistSearch(keys, count, ids, squares, size(places), metric).indices(
+        queries, exclude, exclude_self
+    )
+    return _distances_to(queries, keys, indices, metric), tf.cast(indices, tf.int64)
+
+
+def _stock_neighbors(
     queries: tf.Tensor, keys: tf.Tensor, *, k: int, exclude_self: bool, metric: str, Tout: tf.DType
 ) -> Tensors:
-    queries, keys = (tf.ensure_shape(side, [None, None]) for side in (queries, keys))
-    count, (key_count, length) = k + exclude_self, keys.shape
-    # All N x M distances are kept only if they are known to take less room than the search would.
-    matrix = None
-    if key_count is not None and key_count <= max(_KEY_BLOCK, k * (length or 0) // BLOCK_LENGTH):
-        matrix = stock_distances(queries, keys, metric)
-        indices = tf.math.top_k(_ranking(matrix), count).indices
-    else:
-        enough = tf.shape(keys)[0] >= count
-        message = f"nearest_neighbors: k is {k}, but must be at most the number of candidates"
-        with tf.control_dependencies([tf.debugging.Assert(enough, [message])]):
-            indices = _nearest_in_blocks(queries, keys, count, metric)
-    if exclude_self:
-        # Those after the query's own index move up by one.
-        own = tf.cast(tf.equal(indices, tf.range(tf.shape(indices)[0])[:, None]), tf.int32)
-        indices = tf.where(tf.cumsum(own, 1)[:, :-1] > 0, indices[:, 1:], indices[:, :-1])
-    if matrix is None:
-        # The reshape makes the gradient of the keys dense, as the kernel's is.
-        found = tf.gather(tf.reshape(keys, tf.shape(keys)), indices)
-        distances = stock_distances(queries[:, None], found, metric)[:, 0]
-    else:
-        distances = tf.gather(matrix, indices, batch_dims=1)
-    return distances, tf.cast(indices, tf.int64)
+    queries, keys = (with_shape(side, [None, None]) for side in (queries, keys))
+    queries = _enough_keys(queries, keys, k, exclude_self)
+    shortlist = ShortlistSearch(keys, size(keys), None, None, k, metric)
+    indices = shortlist.indices(queries, exclusions("", None, queries), exclude_self)
+    return _distances_to(queries, keys, indices, metric), tf.cast(indices, tf.int64)
 
 
-def _gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
+def _search_gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
+    def distances(queries: tf.Tensor, keys: tf.Tensor) -> Tensors:
+        return [_distances_to(queries, keys, op.outputs[1], attr(op, "metric"))]
+
+    return [*pull_back(distances, op.inputs[:2], [ddistances]), *[None] * (len(op.inputs) - 2)]
+
+
+def _neighbors_gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
     indices, keys = op.outputs[1], op.inputs[1]
     key_count = tf.shape(keys, tf.int64)[0]
 
@@ -154,4 +215,15 @@ def _gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
     return distance_gradients(op, tf.convert_to_tensor(ddistances), pull, requested(op, 0, 1))
 
 
-_NEIGHBORS = Op("NearestNeighbors", ("k", "exclude_self", "metric", "Tout"), _stock, _gradient)
+def _codes_that_say_nothing(keys: tf.Tensor, _: tf.Tensor, *, metric: str) -> Tensors:
+    return [tf.fill([size(keys), (size(keys, 1) + 31) // 16 * 16], tf.constant(255, tf.uint8))]
+
+
+_NEIGHBORS = Op(
+    "NearestNeighbors",
+    ("k", "exclude_self", "metric", "Tout"),
+    _stock_neighbors,
+    _neighbors_gradient,
+)
+SEARCH = Op("Search", ("exclude_self", "metric"), _stock_search, _search_gradient, devices=("CPU",))
+ENCODE_KEYS = Op("EncodeKeys", ("metric",), _codes_that_say_nothing, devices=("CPU",))

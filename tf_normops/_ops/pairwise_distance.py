@@ -56,6 +56,18 @@ def point_sets(
     return x, y
 
 
+def point_matrices(
+    function: str, names: tuple[str, str], x: Any, y: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The same without batch axes."""
+    sides = point_sets(function, names, x, y)
+    for name, points in zip(names, sides, strict=True):
+        if points.shape.rank not in (2, None):
+            raise ValueError(f"{function}: {name} has shape {points.shape}, but must have rank 2")
+    x, y = (side if side.shape.rank else tf.ensure_shape(side, [None, None]) for side in sides)
+    return x, y
+
+
 @unconverted
 def pairwise_distance(
     x: Any, y: Any = None, metric: str = "euclidean", *, name: str | None = None

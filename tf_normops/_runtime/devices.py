@@ -15,8 +15,8 @@ def kernel_can_run(devices: tuple[str, ...]) -> bool:
     if in_portable_scope():
         return False
     # Eagerly, an op whose GPU kernel was not built moves to the CPU. One that has none by design
-    # must not, since its stock form is faster there. A trace may be compiled by XLA, where no op can
-    # move, and does not yet know where it will run.
+    # must not, since its stock form is faster there. A trace may be compiled by XLA, where no op
+    # can move, and does not yet know where it will run.
     if tf.executing_eagerly() and ("GPU" in devices or eager_scope_is_cpu()):
         return True
     return _every_accelerator_has_kernel(devices)

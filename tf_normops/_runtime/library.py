@@ -1,13 +1,13 @@
 """Loads the compiled library, once it is known to fit the installed TensorFlow."""
 
 import ctypes
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from tf_normops._runtime import interrupts
 from tf_normops._version import SUPPORTED_TENSORFLOW
 
 _PATH = Path(__file__).parents[1] / "libtf_normops.so"
@@ -25,14 +25,7 @@ if not _PATH.exists():
     )
 
 ops = tf.load_op_library(str(_PATH))
-
-
-@ctypes.CFUNCTYPE(ctypes.c_bool)
-def _interrupt_would_raise() -> bool:
-    return signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-ctypes.CDLL(str(_PATH)).tf_normops_stop_on_interrupt(_interrupt_would_raise)
+interrupts.enable(ctypes.CDLL(str(_PATH)))
 
 
 def _ask(symbol: str) -> str:

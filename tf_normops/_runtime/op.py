@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._runtime import batching, library
+from tf_normops._runtime import batching, interrupts, library
 from tf_normops._runtime.devices import kernel_can_run
 
 Tensors = Sequence[tf.Tensor]
@@ -56,7 +56,11 @@ class Op:
         attrs = {
             key: repr(value) if type(value) is float else value for key, value in attrs.items()
         }
-        outputs: Tensors = tf.nest.flatten(self.raw(*inputs, name=name, **attrs))
+        try:
+            outputs: Tensors = tf.nest.flatten(self.raw(*inputs, name=name, **attrs))
+        except RuntimeError:
+            interrupts.let_one_strike()
+            raise
         return outputs[: len(outputs) - self.saved_outputs]
 
     @property

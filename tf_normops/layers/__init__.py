@@ -2,18 +2,25 @@
 
 from tf_normops._ops.nearest_neighbors import nearest_neighbors
 from tf_normops._ops.pairwise_distance import pairwise_distance
+from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
 from tf_normops.layers._base import register
+from tf_normops.layers._centers import ArcFace, CosFace
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance
+from tf_normops.layers._index import NearestNeighbors
 from tf_normops.layers._normalization import CrossChannelNormalization, L2Normalization
 
-# These have no layer of their own, so a Lambda around them must be able to load.
+# No layer takes the same inputs as these, so a Lambda around them must be able to load.
 register(pairwise_distance)
+register(pairwise_logsumexp)
 register(nearest_neighbors)
 
 __all__ = [
+    "ArcFace",
+    "CosFace",
     "CosineSimilarity",
     "CrossChannelNormalization",
     "L2Distance",
     "L2Normalization",
+    "NearestNeighbors",
     "SquaredL2Distance",
 ]

@@ -2,12 +2,16 @@
 
 from tf_normops.losses._addons import register_as_addons
 from tf_normops.losses._base import register
+from tf_normops.losses._center_losses import arcface_loss, cosface_loss
 from tf_normops.losses._classes import (
     ContrastiveLoss,
+    InfoNCELoss,
     LiftedStructLoss,
+    SupConLoss,
     TripletHardLoss,
     TripletSemiHardLoss,
 )
+from tf_normops.losses._in_batch_losses import info_nce_loss, supcon_loss
 from tf_normops.losses._margin_losses import (
     contrastive_loss,
     lifted_struct_loss,
@@ -15,17 +19,24 @@ from tf_normops.losses._margin_losses import (
     triplet_semihard_loss,
 )
 
+register(supcon_loss)
 for _class in (ContrastiveLoss, LiftedStructLoss, TripletHardLoss, TripletSemiHardLoss):
     register(_class._function)
     register_as_addons(_class)
 
 __all__ = [
     "ContrastiveLoss",
+    "InfoNCELoss",
     "LiftedStructLoss",
+    "SupConLoss",
     "TripletHardLoss",
     "TripletSemiHardLoss",
+    "arcface_loss",
     "contrastive_loss",
+    "cosface_loss",
+    "info_nce_loss",
     "lifted_struct_loss",
+    "supcon_loss",
     "triplet_hard_loss",
     "triplet_semihard_loss",
 ]

@@ -8,8 +8,8 @@ from tf_normops.losses._base import BatchLoss, Loss
 
 
 def register_as_addons(cls: type[Loss]) -> None:
-    # Addons recorded "none" for a loss that it had reduced itself. Here that would keep the loss from
-    # being divided by the replicas.
+    # Addons recorded "none" for a loss that it had reduced itself. Here that would keep the loss
+    # from being divided by the replicas.
     defaults = ("auto", "none") if issubclass(cls, BatchLoss) else ("auto",)
 
     def from_config(config: dict[str, Any]) -> Any:

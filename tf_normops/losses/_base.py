@@ -40,8 +40,8 @@ class Loss(keras.losses.Loss):
     def _refuse_keras2(self) -> None:
         if called_from_keras2("losses"):
             raise TypeError(
-                f"{type(self).__name__} is a Keras 3 class, to which tf_keras would pass no weights; "
-                f"compile with the function tf_normops.losses.{type(self)._function.__name__}"
+                f"{type(self).__name__} is a Keras 3 class, to which tf_keras would pass no "
+                f"weights; use the function tf_normops.losses.{type(self)._function.__name__}"
             )
 
     def get_config(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class BatchLoss(Loss):
             y_pred = tf.cast(arguments.tensor(name, "y_pred", y_pred, self.dtype), self.dtype)
             if mask is not None:
                 weights = sample_weights(name, sample_weight, y_pred)
-                sample_weight = tf.where(_whole_samples(mask, y_pred), weights, 0)
+                sample_weight = tf.where(whole_samples(mask, y_pred), weights, 0)
             token = _weights.set(sample_weight)
             try:
                 loss = tf.cast(tf.reduce_sum(self.call(y_true, y_pred)), self.dtype)
@@ -81,11 +81,13 @@ class BatchLoss(Loss):
             return loss / replicas if replicas > 1 else loss
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-        function = type(self)._function
-        return function(y_true, y_pred, sample_weight=_weights.get(), **self._options())
+        return self._weighted(y_true, y_pred, _weights.get())
+
+    def _weighted(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any) -> tf.Tensor:
+        return type(self)._function(y_true, y_pred, sample_weight=sample_weight, **self._options())
 
 
-def _whole_samples(mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+def whole_samples(mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     """Whether each sample has all of its vectors. A vector is there if any element is."""
     mask = tf.cast(mask, tf.bool)
     if mask.shape.rank == y_pred.shape.rank:

@@ -39,30 +39,30 @@ def as_ids(labels: tf.Tensor) -> tf.Tensor:
 
 
 def unless_merged(
-    function: str, argument: str, way_out: str, labels: tf.Tensor, weights: tf.Tensor
+    function: str, argument: str, way_out: str, labels: tf.Tensor, weights: Any, result: tf.Tensor
 ) -> tf.Tensor:
-    """The weights, or an error if float labels are so large that distinct ones may be equal."""
+    """`result`, or an error if a present float label is so large that two may have merged."""
     if labels.dtype not in _EXACT_BELOW:
-        return weights
+        return result
     limit = _EXACT_BELOW[labels.dtype]
     message = (
         f"{function}: {argument} is {labels.dtype.name}, in which labels from {limit} on may have "
         f"merged; pass integers{way_out}. It holds"
     )
-    return require((tf.abs(labels) < limit) | tf.equal(weights, 0), message, labels, weights)
+    return require((tf.abs(labels) < limit) | ~tf.cast(weights, tf.bool), message, labels, result)
 
 
 def sample_weights(function: str, value: Any, rows: tf.Tensor) -> tf.Tensor:
     """A weight for each of `rows`, in their compute type."""
     dtype, count = COMPUTE_DTYPES[rows.dtype], rows.shape[0]
-    shape = tf.shape(rows)[:1] if count is None else [count]
+    shape = [arguments.size(rows)]
     if value is None:
         return tf.ones(shape, dtype)
     weights = arguments.tensor(function, "sample_weight", value, dtype)
     if not any(map(weights.shape.is_compatible_with, ([], [1], [count], [count, 1]))):
         raise ValueError(
-            f"{function}: sample_weight has shape {weights.shape}, but must be a scalar or have one "
-            f"value for each of the {count or 'batch of'} samples"
+            f"{function}: sample_weight has shape {weights.shape}, but must be a scalar or have "
+            f"one value for each of the {count or 'batch of'} samples"
         )
     return tf.broadcast_to(tf.reshape(tf.cast(weights, dtype), [-1]), shape)
 
@@ -88,7 +88,7 @@ def labelled_batch(
         embeddings = tf.ensure_shape(embeddings, [None, None])
     weights = sample_weights(function, sample_weight, embeddings)
     way_out = f", which in Keras takes the class tf_normops.losses.{cls}"
-    weights = unless_merged(function, "y_true", way_out, labels, weights)
+    weights = unless_merged(function, "y_true", way_out, labels, weights, weights)
     if across_replicas:
         return Batch(*gathered([in_compute_type(embeddings), as_ids(labels), weights]))
     return Batch(embeddings, as_ids(labels), weights)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_normops.losses._base import BatchLoss, Loss, register
 from tf_normops.losses._batch import column, sample_weights
+from tf_normops.losses._in_batch_losses import info_nce_loss, inverse_temperature, supcon_loss
 from tf_normops.losses._margin_losses import (
     DistanceMetric,
     check_metric,
@@ -14,6 +15,7 @@ from tf_normops.losses._margin_losses import (
     triplet_hard_loss,
     triplet_semihard_loss,
 )
+from tf_normops.losses._replicas import gathered
 
 
 @register
@@ -135,3 +137,76 @@ class ContrastiveLoss(Loss):
         distances = tf.where(present, distances, 0)
         distances._keras_mask = mask
         return super()._reduced(y_true, distances, sample_weight)
+
+
+@register
+class InfoNCELoss(BatchLoss):
+    """The mean of `info_nce_loss` over the pairs that are present.
+
+    `y_pred` has shape `(B, 2, D)`: each query, and its right candidate. `y_true` holds the
+    candidates' ids. Candidates with equal ids are not each other's wrong answers, so where no two
+    are the same, give each pair an id of its own.
+
+    >>> pairs = tf.stack([tf.eye(2), tf.eye(2)], 1)
+    >>> print(f"{tf_normops.losses.InfoNCELoss(temperature=1.0)([7, 9], pairs):.4f}")
+    0.3133
+    """
+
+    _function = info_nce_loss
+    _option_names = ("temperature", "normalize", "symmetric", "across_replicas")
+
+    def __init__(
+        self,
+        temperature: Any = 0.07,
+        *,
+        normalize: bool = True,
+        symmetric: bool = False,
+        across_replicas: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        inverse_temperature(type(self).__name__, temperature, tf.float64)
+        self.temperature = temperature
+        self.normalize = normalize
+        self.symmetric = symmetric
+        self.across_replicas = across_replicas
+
+    def _weighted(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any) -> tf.Tensor:
+        name = type(self).__name__
+        if not y_pred.shape.is_compatible_with([None, 2, None]):
+            raise ValueError(
+                f"{name}: y_pred has shape {y_pred.shape}, but must be (batch, 2, features); stack "
+                "the queries and the candidates with keras.ops.stack([queries, candidates], 1)"
+            )
+        queries, candidates = tf.unstack(y_pred, 2, 1)
+        options = self._options() | {"candidate_ids": y_true, "sample_weight": sample_weight}
+        losses = info_nce_loss(queries, candidates, **options)
+        present = tf.cast(
+            tf.not_equal(sample_weights(name, sample_weight, queries), 0), losses.dtype
+        )
+        sums = tf.reduce_sum(tf.stack([losses, present], 1), 0, keepdims=True)
+        total, count = tf.unstack(
+            tf.reduce_sum(gathered([sums])[0] if self.across_replicas else sums, 0)
+        )
+        return total / tf.maximum(count, 1)
+
+
+@register
+class SupConLoss(BatchLoss):
+    """See `supcon_loss`.
+
+    >>> points = [[1.0, 0.0], [2.0, 0.0], [0.0, 1.0]]
+    >>> print(f"{tf_normops.losses.SupConLoss(temperature=1.0)([0, 0, 1], points):.4f}")
+    0.3133
+    """
+
+    _function = supcon_loss
+    _option_names = ("temperature", "across_replicas")
+
+    def __init__(
+        self, temperature: Any = 0.1, *, across_replicas: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        inverse_temperature(type(self).__name__, temperature, tf.float64)
+        self.temperature = temperature
+        self.across_replicas = across_replicas

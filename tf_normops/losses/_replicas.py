@@ -11,6 +11,11 @@ def replica_count() -> int:
     return 1 if context is None else int(context.num_replicas_in_sync)
 
 
+def replica_number() -> tf.Tensor:
+    context = tf.distribute.get_replica_context()
+    return tf.cast(0 if context is None else context.replica_id_in_sync_group, tf.int64)
+
+
 def gathered(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The rows of all replicas, in their order. A gradient goes back to the row's own replica."""
     if replica_count() == 1:

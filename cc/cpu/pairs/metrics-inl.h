@@ -9,19 +9,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "cc/core/metrics.h"
-#include "cc/cpu/pairs/tile_loop-inl.h"
+#include "cc/cpu/pairs/products-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
-
-// Few queries do not repay transposing the keys, and very long points need wider sums than a
-// tile's.
-inline bool SumsByRows(int64_t queries, int64_t length) {
-  return (queries <= 4 && length >= 16) || length > (64 << 10);
-}
 
 // Note [Trusting the expansion]
 //
@@ -92,6 +87,12 @@ class SquaredDistances {
   HWY_INLINE F Score(const F* x, const F* y) const {
     return RowSum<SquaredDifference>(x, y, length_);
   }
+
+  // From this score of a tile's on, Score would give `score` or more.
+  F TileScoreBeyond(F score, const Points<F>&, int64_t, F) const {
+    return score * (1 + 2 * F{kTolerance});
+  }
+  F LargestKey(const Points<F>&) const { return 0; }
 
   HWY_INLINE void FromProducts(const TileSums<F>& products, PairTile<F>& tile) const {
     auto all_trusted = hn::FirstN(d, L);
@@ -211,6 +212,46 @@ class DistanceMetric : public SquaredDistances<F> {
                                tile.query + row, *tile.keys, tile.key + k);
     }
   }
+};
+
+// Minus the inner product, as the distance of a search.
+template <class F>
+class ProductMetric : public InnerProducts<F, -1> {
+ public:
+  using Scoring = InnerProducts<F, -1>;
+
+  ProductMetric(int64_t queries, int64_t length) : Scoring(queries, length), origin_(length, 0) {}
+
+  // With the origin as their centre, the points know their lengths.
+  PointForm<F> form() const {
+    const bool by_tiles = Scoring::form().panels;
+    return {false, by_tiles, by_tiles ? origin_.data() : nullptr};
+  }
+  void Adapt(PointSource, Range) {}
+
+  F ScoreBeyond(F distance) const { return distance; }
+  F Distance(F score, const Points<F>&, int64_t, const Points<F>&, int64_t) const { return score; }
+  HWY_INLINE Vec<F> Distances(const PairTile<F>& tile, int64_t row, int64_t column) const {
+    return tile.Scores(row, column);
+  }
+
+  // A sum's error is relative to its terms' sizes, which add up to |query| |key| at most.
+  F TileScoreBeyond(F score, const Points<F>& queries, int64_t query, F largest_key) const {
+    const F roundings = TileSumRoundings(this->length()) + kRowSumRoundings;
+    return score + roundings * std::numeric_limits<F>::epsilon() *
+                       Length(queries.centred_squares()[query]) * largest_key;
+  }
+  F LargestKey(const Points<F>& keys) const {
+    return Length(std::accumulate(keys.centred_squares(), keys.centred_squares() + keys.count(),
+                                  F{0},
+                                  [](F most, F square) { return square > most ? square : most; }));
+  }
+
+ private:
+  // Not less than the truth, even if the square has underflowed.
+  F Length(F square) const { return std::sqrt(square + LeastTrustedSquare<F>(this->length())); }
+
+  const Scratch<F> origin_;
 };
 
 // A reducer that writes all distances to a matrix, which begins at the given query and key.

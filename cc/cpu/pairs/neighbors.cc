@@ -1,102 +1,131 @@
-// Nearest neighbours: the reducer that keeps the k best of each query.
-#include "cc/core/nearest.h"
+// Nearest neighbours: plans a search, and puts its parts together.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "cc/core/search_args.h"
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cc/cpu/pairs/neighbors.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/blocks-inl.h"
-#include "cc/cpu/pairs/metrics-inl.h"
+#include "cc/cpu/pairs/search-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Metric>
-class NeighborWorker {
-  using F = typename Metric::F;
-  static constexpr Tag<F> d{};
+// Without codes made beforehand, a few queries are faster to compare than the keys are to encode.
+// And the screen rules out little until many times k keys have been seen.
+bool Screens(const SearchArgs& args) {
+  return HasCodes(args.dtype, args.length) &&
+         (args.codes || args.x_rows > 2 * Screen::kFewQueries) && args.y_rows >= 2048 &&
+         args.y_rows / 128 >= args.k;
+}
 
- public:
-  NeighborWorker(const NearestParts<F>& nearest, const ThreadPool& pool)
-      : nearest_(nearest), pool_(pool), blocks_(nearest.args) {}
-
-  void Run(const PairTask& task) {
-    task_ = task;
-    blocks_.LoadQueries(task);
-    for (int64_t query = 0; query < task.queries.size(); ++query) {
-      Heap(query).Clear();
-      beyond_[query] = blocks_.metric.ScoreBeyond(Heap(query).bound());
-    }
-    ForEachBlock(task.keys, BlockKeys<F>(nearest_.args.length), pool_,
-                 [&](Range keys) HWY_ATTR { blocks_.Sweep(keys, *this); });
+// The mean of a sample of the keys. Any centre gives the same results, but this one small codes.
+std::vector<float> SampledCentre(const SearchArgs& args) {
+  constexpr int64_t kSample = 64;
+  std::vector<float> centre(args.length);
+  Points<float> key({args.dtype, args.y, args.length}, {}, kRowsOnly);
+  for (int64_t i = 0; i < kSample; ++i) {
+    key.Load({i * args.y_rows / kSample, i * args.y_rows / kSample + 1});
+    for (int64_t c = 0; c < args.length; ++c)
+      centre[c] += std::isfinite(key.row(0)[c]) ? key.row(0)[c] / kSample : 0;
   }
+  return centre;
+}
 
-  HWY_INLINE void operator()(const PairTile<F>& tile) {
-    for (int64_t row = 0, rows = tile.rows; row < rows; ++row) {
-      const Vec<F> limit = hn::Set(d, beyond_[tile.query + row]);
-      const auto far =
-          hn::And(hn::Ge(tile.Scores(row, 0), limit), hn::Ge(tile.Scores(row, kLanes<F>), limit));
-      if (HWY_UNLIKELY(!hn::AllTrue(d, far))) OfferRow(tile, row);
-    }
-  }
-
- private:
-  Nearest<F> Heap(int64_t query) const {
-    return nearest_.At(task_.part, task_.queries.begin + query);
-  }
-
-  // Keys come in ascending order, so a tie with the heap's bound loses.
-  HWY_NOINLINE void OfferRow(const PairTile<F>& tile, int64_t row) {
-    const int64_t query = tile.query + row;
-    const int64_t own_key = nearest_.args.exclude_self ? task_.queries.begin + query : -1;
-    const Nearest<F> heap = Heap(query);
-    for (int64_t column = 0; column < tile.columns; column += kLanes<F>) {
-      const auto near = hn::AndNot(hn::Ge(tile.Scores(row, column), hn::Set(d, beyond_[query])),
-                                   tile.Inside(column));
-      if (hn::AllFalse(d, near)) continue;
-      F distances[kLanes<F>];
-      Store(blocks_.metric.Distances(tile, row, column), distances);
-      ForEachLane<F>(near, [&](int64_t lane) HWY_ATTR {
-        const int64_t key = tile.keys->first() + tile.key + column + lane;
-        if (key != own_key) heap.Offer(distances[lane], key);
-      });
-    }
-    beyond_[query] = blocks_.metric.ScoreBeyond(heap.bound());
-  }
-
-  const NearestParts<F>& nearest_;
-  const ThreadPool& pool_;
-  BlockPair<Metric> blocks_;
-  PairTask task_;
-  F beyond_[kMaxBlockQueries];  // for each query, the score from which on a key cannot get in
-};
+std::vector<float> CentreFor(CodeForm form, const void* given, int64_t length) {
+  const float* const centre = static_cast<const float*>(given);
+  return form == CodeForm::kOffset ? std::vector<float>(centre, centre + length)
+                                   : std::vector<float>(length);
+}
 
 template <class F>
-void NeighborsIn(const NeighborArgs& args, const ThreadPool& pool) {
-  // Few and long parts, since each must fill its heaps anew.
-  const PairPlan<F> plan(args, 256 * args.k, 2, pool);
-  NearestParts<F> nearest{args, plan.parts};
+void FillHeaps(const SearchArgs& args, const PairPlan<F>& plan, const NearestParts<F>& nearest,
+               const ThreadPool& pool) {
+  const Exclusions exclusions(args);
+  SearchJob<F> job{args, pool, nearest, exclusions, {}};
+  std::vector<float> centre;
+  if (Screens(args)) {
+    const CodeForm form = args.code_form();
+    centre = form == CodeForm::kOffset && !args.codes ? SampledCentre(args)
+                                                      : CentreFor(form, args.centre, args.length);
+    job.codes = {form, args.length, centre.data()};
+  }
+  if (args.by_product) {
+    return ForEachTask(args, plan, pool,
+                       [&]() HWY_ATTR { return SearchWorker<ProductMetric<F>>(job); });
+  }
+  VisitMetric(args.metric, [&](auto core) {
+    ForEachTask(args, plan, pool,
+                [&]() HWY_ATTR { return SearchWorker<DistanceMetric<F, decltype(core)>>(job); });
+  });
+}
+
+// From a sorted heap to the results.
+template <class F>
+void Present(const SearchArgs& args, Nearest<F> found) {
+  for (int64_t i = 0; i < args.k; ++i) {
+    if (found.indices[i] >= args.y_rows) {
+      found.indices[i] = -1;
+      found.distances[i] = std::numeric_limits<F>::infinity();
+    }
+    if (args.by_product) found.distances[i] = -found.distances[i];
+  }
+}
+
+template <class F>
+void SearchIn(const SearchArgs& args, const ThreadPool& pool) {
+  NearestParts<F> nearest{args, 1};
+  if (args.y_rows == 0) {
+    for (int64_t query = 0; query < args.x_rows; ++query) {
+      nearest.At(0, query).Clear();
+      Present(args, nearest.At(0, query));
+    }
+    return;
+  }
+  // Few and long parts, since each must fill its heaps anew. That costs a screen most of all.
+  const PairPlan<F> plan(args, (Screens(args) && args.x_rows >= 256 ? 1024 : 256) * args.k,
+                         Screens(args) ? 1 : 2, pool);
+  nearest.parts = plan.parts;
   Scratch<F> spare_distances(nearest.spare_size());
   Scratch<int64_t> spare_indices(nearest.spare_size());
   nearest.spare_distances = spare_distances.data();
   nearest.spare_indices = spare_indices.data();
-
-  VisitMetric(args.metric, [&](auto core) {
-    using Worker = NeighborWorker<DistanceMetric<F, decltype(core)>>;
-    ForEachTask(args, plan, pool, [&]() HWY_ATTR { return Worker(nearest, pool); });
-  });
+  FillHeaps(args, plan, nearest, pool);
 
   const Partition queries(args.x_rows, CeilDiv(4096, args.k), 1);
   ParallelFor(pool, plan.threads, queries.parts(), [&](int64_t part) {
-    for (int64_t query = queries.begin(part); query < queries.begin(part + 1); ++query)
+    pool.ThrowIfCancelled();
+    for (int64_t query = queries.begin(part); query < queries.begin(part + 1); ++query) {
       nearest.Finish(query);
+      Present(args, nearest.At(0, query));
+    }
   });
 }
 
-void Neighbors(const NeighborArgs& args, const ThreadPool& pool) {
-  VisitComputeType(args.dtype, [&](auto compute) { NeighborsIn<decltype(compute)>(args, pool); });
+void Search(const SearchArgs& args, const ThreadPool& pool) {
+  VisitComputeType(args.dtype, [&](auto compute) { SearchIn<decltype(compute)>(args, pool); });
+}
+
+void Encode(const EncodeArgs& args, const ThreadPool& pool) {
+  const int64_t bytes = CodeBytes(args.length);
+  if (!HasCodes(args.dtype, args.length))
+    return void(std::fill_n(args.codes, args.rows * bytes, 255));
+  const std::vector<float> centre = CentreFor(args.form, args.centre, args.length);
+  const Partition blocks(args.rows, BlockKeys<float>(args.length), 1);
+  RunWorkers(pool, pool.threads, blocks.parts(), [&](TaskQueue& queue) HWY_ATTR {
+    for (Points<float> keys({args.dtype, args.keys, args.length}, {}, kRowsOnly); !queue.empty();
+         queue.pop()) {
+      keys.Load(blocks[queue.front()]);
+      EncodeKeys({args.form, args.length, centre.data()}, keys.row(0), keys.count(),
+                 args.codes + keys.first() * bytes);
+    }
+  });
 }
 
 }  // namespace
@@ -106,11 +135,23 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace normops::cpu {
 
-HWY_EXPORT(Neighbors);
+HWY_EXPORT(Search);
+template <>
+void Run(const SearchArgs& args, const ThreadPool& pool) {
+  assert(args.batch == 1 && args.k >= 0);
+  if (args.x_rows > 0 && args.k > 0) HWY_DYNAMIC_DISPATCH(Search)(args, pool);
+}
+
 template <>
 void Run(const NeighborArgs& args, const ThreadPool& pool) {
-  assert(args.batch == 1 && 1 <= args.k && args.k <= args.y_rows - args.exclude_self);
-  if (args.has_pairs()) HWY_DYNAMIC_DISPATCH(Neighbors)(args, pool);
+  assert(1 <= args.k && args.k <= args.y_rows - args.exclude_self);
+  Run(SearchArgs{args}, pool);
+}
+
+HWY_EXPORT(Encode);
+template <>
+void Run(const EncodeArgs& args, const ThreadPool& pool) {
+  if (args.rows > 0) HWY_DYNAMIC_DISPATCH(Encode)(args, pool);
 }
 
 }  // namespace normops::cpu

@@ -45,7 +45,7 @@ int64_t BlockKeys(int64_t length) {
                              512);
 }
 
-// The scores of a few queries against a panel of keys. Lanes past its edges hold anything.
+// The scores of a few queries against a panel of keys. Lanes past the last key repeat it.
 template <class F>
 struct PairTile {
   static constexpr int64_t kColumns = kPanelKeys<F>, kSize = kTileRows * kColumns;
@@ -75,6 +75,12 @@ enum class SumMethod {
   kDifferences,  // squared, in registers; they are the scores
   kByRows,       // Scoring::Score for each pair
 };
+
+// Few queries do not repay transposing the keys, and very long points need wider sums than a
+// tile's.
+inline bool SumsByRows(int64_t queries, int64_t length) {
+  return (queries <= 4 && length >= 16) || length > (64 << 10);
+}
 
 template <class Scoring>
 class TileLoop {
@@ -194,9 +200,11 @@ class TileLoop {
   HWY_NOINLINE void ScoreByRows() {
     for (int64_t r = 0; r < tile_.rows; ++r) {
       const F* const x = tile_.queries->row(tile_.query + r);
+      F* const scores = tile_.scores + r * Tile::kColumns;
       for (int64_t k = 0; k < tile_.columns; ++k) {
-        tile_.scores[r * Tile::kColumns + k] = scoring_.Score(x, tile_.keys->row(tile_.key + k));
+        scores[k] = scoring_.Score(x, tile_.keys->row(tile_.key + k));
       }
+      std::fill(scores + tile_.columns, scores + Tile::kColumns, scores[tile_.columns - 1]);
     }
   }
 

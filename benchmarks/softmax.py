@@ -1,0 +1,145 @@
+"""The softmax losses with both gradients, beside the same losses on stored logits."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from benchmarks.table import Table, check_agreement, chosen  # isort: skip
+
+import numpy as np
+import tensorflow as tf
+import torch
+from torch.nn import functional
+
+import tf_normops
+from benchmarks.steps import peak_growth, tf_step, torch_step
+from tf_normops import losses
+
+cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
+
+
+def logits(x: tf.Tensor, y: tf.Tensor, scale: float) -> tf.Tensor:
+    return tf.matmul(
+        tf.math.l2_normalize(x, 1) * scale, tf.math.l2_normalize(y, 1), transpose_b=True
+    )
+
+
+def torch_logits(x: Any, y: Any, scale: float) -> Any:
+    return (functional.normalize(x) * scale) @ functional.normalize(y).T
+
+
+def info_nce(x: tf.Tensor, y: tf.Tensor, symmetric: bool) -> tf.Tensor:
+    z, right = logits(x, y, 1 / 0.07), tf.range(len(x))
+    rows = cross_entropy(right, z)
+    return (rows + cross_entropy(right, tf.transpose(z))) / 2 if symmetric else rows
+
+
+def torch_info_nce(x: Any, y: Any, symmetric: bool) -> Any:
+    z, right = torch_logits(x, y, 1 / 0.07), torch.arange(len(x))
+    rows = functional.cross_entropy(z, right)
+    return (rows + functional.cross_entropy(z.T, right)) / 2 if symmetric else rows
+
+
+def supcon(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    own = tf.range(len(x))[:, None] == tf.range(len(x))
+    positive = tf.cast((labels[:, None] == labels) & ~own, x.dtype)
+    targets = positive / tf.reduce_sum(positive, 1, keepdims=True)
+    return tf.nn.softmax_cross_entropy_with_logits(targets, tf.where(own, -1e9, logits(x, x, 10.0)))
+
+
+def torch_supcon(labels: Any, x: Any) -> Any:
+    own = torch.arange(len(x))[:, None] == torch.arange(len(x))
+    positive = ((labels[:, None] == labels) & ~own).float()
+    return functional.cross_entropy(
+        torch_logits(x, x, 10.0).masked_fill(own, -1e9), positive / positive.sum(1, True)
+    )
+
+
+def widened(logit: Any, root: Callable[[Any], Any]) -> Any:
+    return logit * math.cos(0.5) - root(64**2 - logit * logit) * math.sin(0.5)
+
+
+def arcface(labels: tf.Tensor, x: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
+    z, places = logits(x, centers, 64.0), tf.stack([tf.range(len(x), dtype=tf.int64), labels], 1)
+    own = tf.gather_nd(z, places)
+    return cross_entropy(labels, tf.tensor_scatter_nd_add(z, places, widened(own, tf.sqrt) - own))
+
+
+def torch_arcface(labels: Any, x: Any, centers: Any) -> Any:
+    z = torch_logits(x, centers, 64.0)
+    z = z.scatter(1, labels[:, None], widened(z.gather(1, labels[:, None]), torch.sqrt))
+    return functional.cross_entropy(z, labels)
+
+
+def points(rows: int, length: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal((rows, length), np.float32)
+
+
+def cases() -> Iterator[tuple[str, list[Callable[..., Any]], list[np.ndarray]]]:
+    """A name; the loss as ours, in stock ops and in PyTorch; and the inputs."""
+    both_ways = [losses.info_nce_loss, info_nce, torch_info_nce]
+    for length in (64, 128, 512):
+        for rows in (1024, 4096, 8192):
+            x, y, size = points(rows, length, 0), points(rows, length, 1), f"{rows} x {length}"
+            yield f"InfoNCE, {size}", [partial(f, symmetric=False) for f in both_ways], [x, y]
+            if rows < 8192 and length > 64:
+                yield f"symmetric, {size}", [partial(f, symmetric=True) for f in both_ways], [x, y]
+                yield (
+                    f"SupCon, {size}",
+                    [losses.supcon_loss, supcon, torch_supcon],
+                    [np.arange(rows) // 4, x],
+                )
+    for rows, classes, length in [(512, 50_000, 128), (256, 85_742, 512)]:
+        inputs = [np.arange(rows) * 97, points(rows, length, 0), points(classes, length, 1)]
+        yield (
+            f"ArcFace, {rows} x {classes} x {length}",
+            [losses.arcface_loss, arcface, torch_arcface],
+            inputs,
+        )
+
+
+def portably(loss: Callable[..., tf.Tensor], *inputs: tf.Tensor) -> tf.Tensor:
+    with tf_normops.portable():
+        return loss(*inputs)
+
+
+def main() -> None:
+    table = Table(
+        "Loss and gradients",
+        "stock graph",
+        "stock XLA",
+        "torch.compile",
+        "bare matmul",
+        "our stock form",
+    )
+    for case, (ours, stock, in_torch), inputs in filter(lambda case: chosen(case[0]), cases()):
+        torch.compiler.reset()
+        runners = {
+            "ours": tf_step(ours, *inputs),
+            "stock graph": tf_step(stock, *inputs),
+            "stock XLA": tf_step(stock, *inputs, jit_compile=True),
+            "torch.compile": torch_step(torch.compile(in_torch, dynamic=False), *inputs),
+            "our stock form": tf_step(partial(portably, ours), *inputs),
+        }
+        check_agreement(runners, 1e-3)
+        sides = [tf.constant(array) for array in inputs if array.ndim == 2]
+        table.add(
+            case,
+            runners | {"bare matmul": partial(tf.matmul, sides[0], sides[-1], transpose_b=True)},
+            5,
+        )
+    if chosen("memory"):
+        inputs = points(32_768, 128, 0), points(32_768, 128, 1)
+        for name, loss in [
+            ("kernel", losses.info_nce_loss),
+            ("stock form", partial(portably, losses.info_nce_loss)),
+        ]:
+            print(
+                f"\nInfoNCE at 32,768 x 128 by the {name}: "
+                f"{peak_growth(tf_step(loss, *inputs))[0] / 1e6:.0f} MB, gradients included."
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""A loss with its gradients, as each framework runs it."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.timing import Runner
+
+tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow would warn of
+
+
+def tf_step(
+    loss: Callable[..., tf.Tensor], *arrays: np.ndarray, jit_compile: bool = False
+) -> Runner:
+    """Computes the mean loss and its gradient by each float array, and returns the first."""
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def step(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
+        value = tf.reduce_mean(loss(*inputs))
+        return [*map(tf.convert_to_tensor, tf.gradients(value, floats)), value]
+
+    run = partial(step, *map(tf.constant, arrays))
+    return lambda: run()[0]
+
+
+def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Runner:
+    import torch  # only the benchmarks that need it pay for the import
+
+    inputs = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    floats = [tensor for tensor in inputs if tensor.requires_grad]
+    return lambda: torch.autograd.grad(loss(*inputs), floats)[0]
+
+
+def _resident_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_growth(run: Runner) -> tuple[int, Any]:
+    """The bytes that a second call adds to the process at its peak, and its result."""
+    run()
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident_bytes("VmRSS")
+    result = run()
+    return _resident_bytes("VmHWM") - before, result

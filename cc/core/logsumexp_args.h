@@ -1,0 +1,46 @@
+// What pairwise_logsumexp asks of a back end. `dtype` is a compute type, and all floats have it.
+#ifndef NORMOPS_CORE_LOGSUMEXP_ARGS_H_
+#define NORMOPS_CORE_LOGSUMEXP_ARGS_H_
+
+#include <cstdint>
+
+#include "cc/core/types.h"
+
+namespace normops {
+
+// The logit of a pair is x[i] . y[j], and the pair is left out if x_ids[i] == y_ids[j].
+struct LogSumExp {
+  DType dtype;
+  int64_t x_rows, y_rows, length;
+  const void *x, *y;
+  const void* bias;  // for each row of y; it is added to the logits in the rows' sums only
+  const int64_t *x_ids, *y_ids;
+  const bool*
+      counted;  // for each row of x, whether it is in the columns' sums; null for no such sums
+};
+
+struct LogSumExpArgs : LogSumExp {
+  void* rows;      // for each row of x
+  void* columns;   // for each row of y
+  void* products;  // optional; for the gradient, in strips
+};
+
+struct LogSumExpGradArgs : LogSumExp {
+  const void *drows, *dcolumns;
+  const void *rows, *columns, *products;  // as the forward op left them
+  void *dx, *dy, *dbias;                  // each is optional
+};
+
+// Products are saved as (strips, x_rows, kStripKeys), so that both passes meet them in long runs.
+inline constexpr int64_t kStripKeys = 32;
+
+// Computing the products again is a quarter of all the work. For long points that takes longer than
+// to fetch them from memory, so there they are saved, unless they would take more than this.
+constexpr bool SavesProducts(DType dtype, int64_t x_rows, int64_t y_rows, int64_t length) {
+  constexpr double kMaxSavedBytes = 256 << 20;
+  return length >= 256 && 1.0 * x_rows * y_rows * SizeOf(dtype) <= kMaxSavedBytes;
+}
+
+}  // namespace normops
+
+#endif  // NORMOPS_CORE_LOGSUMEXP_ARGS_H_

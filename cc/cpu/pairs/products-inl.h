@@ -1,0 +1,48 @@
+// The scoring whose scores are the inner products themselves, or their negatives.
+#if defined(NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
+#undef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
+#else
+#define NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
+#endif
+
+#include "cc/cpu/pairs/tile_loop-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace normops::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Float, int kSign>
+class InnerProducts {
+ public:
+  using F = Float;
+
+  InnerProducts(int64_t queries, int64_t length)
+      : length_(length),
+        method_(SumsByRows(queries, length) ? SumMethod::kByRows : SumMethod::kProducts) {}
+
+  int64_t length() const { return length_; }
+  SumMethod method() const { return method_; }
+  PointForm<F> form() const { return {false, method_ == SumMethod::kProducts}; }
+
+  HWY_INLINE F Score(const F* x, const F* y) const {
+    return kSign * RowSum<Product>(x, y, length_);
+  }
+
+  HWY_INLINE void FromProducts(const TileSums<F>& products, PairTile<F>& tile) const {
+    HWY_UNROLL(12)
+    for (int i = 0; i < products.kSize; ++i) {
+      Store(kSign < 0 ? hn::Neg(products[i]) : products[i], tile.scores + i * kLanes<F>);
+    }
+  }
+
+ private:
+  const int64_t length_;
+  const SumMethod method_;
+};
+
+}  // namespace
+}  // namespace normops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_

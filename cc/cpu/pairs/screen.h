@@ -1,0 +1,75 @@
+// Rules keys out of a search by products of 8-bit codes, which cost a fraction of float ones.
+//
+// Note [The screen's bound]
+//
+// A query q is within r_q of Q = s_q a, and a key k within r_k of K = s_k b, where a and b are
+// vectors of small integers. Their product P = a . b is exact. Let t be the distance that a key
+// must not exceed to get in, plus r_q. By the triangle inequality the key is out if |Q - K| > t +
+// r_k, which is
+//
+//   s_q s_k P + t r_k - (|K|^2 - r_k^2) / 2  <  (|Q|^2 - t^2) / 2.
+//
+// For an inner product that must reach p, Cauchy and Schwarz rule the key out if
+//
+//   s_q s_k P + (|Q| + r_q) r_k + r_q |K|  <  p.
+//
+// Divided by s_q, each is  s_k P + A r_k + B size_k < C,  with A, B and C the query's own.
+//
+// Rounding never rules a key out. Each square above is moved by 64 roundings towards letting the
+// key in, against some 16 in the test and 24 in the float distance that it stands in for. Each
+// residual has 1.5e-5 of the vector's length to spare, which covers the float product, and the
+// rounding in centring or normalising. A NaN anywhere lets the key in.
+#ifndef NORMOPS_CPU_PAIRS_SCREEN_H_
+#define NORMOPS_CPU_PAIRS_SCREEN_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "cc/core/search_args.h"
+#include "cc/cpu/base/scratch.h"
+
+namespace normops::cpu {
+
+inline constexpr double kSquareSlack = 0x1p-18;  // those 64 roundings
+
+struct CodeSpace {
+  CodeForm form;
+  int64_t length;
+  const float* centre;  // `length` zeros, unless the form is kOffset
+};
+
+void EncodeKeys(const CodeSpace& space, const float* keys, int64_t count, uint8_t* codes);
+
+// A pair that the screen could not rule out.
+struct Survivor {
+  uint16_t query, key;
+};
+
+// The codes of a block of queries.
+struct Screen {
+  // The codes of so many queries are interleaved, four coordinates at a time, to run along the
+  // lanes.
+  static constexpr int64_t kPanelQueries = 32;
+  // So few would leave most lanes empty. Their codes stay rows, and the lanes run along those.
+  static constexpr int64_t kFewQueries = 4;
+
+  void Load(const float* queries, int64_t query_count);
+  // From now on a key is out if its score, a squared distance or a negated product, is above this.
+  void SetBeyond(int64_t query, float score);
+  // Each query's survivors come in ascending order. Gives up, and returns false, past `limit` of
+  // them.
+  bool Run(const uint8_t* key_codes, int64_t keys, int64_t limit,
+           std::vector<Survivor>& survivors) const;
+
+  CodeSpace space;
+  int64_t count = 0;
+  Scratch<int8_t> codes = {};
+  // For each query, and up to a whole panel.
+  std::vector<CodeTail> tails = {};
+  std::vector<int32_t> offsets = {};  // -128 times the sum of its codes, which undoes the keys' 128
+  std::vector<float> a = {}, b = {}, c = {};
+};
+
+}  // namespace normops::cpu
+
+#endif  // NORMOPS_CPU_PAIRS_SCREEN_H_

@@ -1,0 +1,104 @@
+"""retrieval_scores, its callback, and class_balanced_batches."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import peak_megabytes
+from reference import normal
+
+import tf_normops
+from tf_normops import class_balanced_batches, retrieval_scores
+from tf_normops._retrieval import scores
+
+X = normal((90, 2), "float64")
+LABELS = np.minimum(np.random.default_rng(0).geometric(0.3, 90), 40)
+
+
+def test_scores_by_their_definitions(monkeypatch, form):
+    monkeypatch.setattr(scores, "_BLOCK_COORDINATES", 2**14)
+    rows = []
+    for i, label in enumerate(LABELS):
+        order = [j for j in np.argsort(np.linalg.norm(X - X[i], axis=1)) if j != i]
+        hits = LABELS[order] == label
+        if count := hits.sum():
+            precisions = [hits[: n + 1].mean() for n in range(count) if hits[n]]
+            rows.append(
+                [hits[0], hits[:5].any(), True, hits[:count].mean(), sum(precisions) / count]
+            )
+    assert len(rows) < len(X)
+    names = ["recall_at_1", "recall_at_5", "recall_at_500", "r_precision", "map_at_r"]
+    expected = dict(zip(names, np.mean(rows, 0), strict=True))
+    assert retrieval_scores(X, LABELS[:, None], ks=(1, 5, 500)) == pytest.approx(expected)
+
+
+def test_string_labels_and_nan():
+    words = [f"class {label}" for label in LABELS]
+    expected = retrieval_scores(X[:30], LABELS[:30], X[30:], LABELS[30:], metric="dot")
+    assert (
+        retrieval_scores(X[:30], words[:30], X[30:], tf.constant(words[30:]), metric="dot")
+        == expected
+    )
+    assert np.isnan(list(retrieval_scores(np.where(X > 2, np.nan, X), LABELS).values())).all()
+
+
+def test_memory_does_not_grow_with_the_queries():
+    """Each of these has 6,000 keys in its class."""
+    setup = "x, labels = tf.random.normal((60_000, 32)), np.arange(60_000) % 10"
+    assert (
+        peak_megabytes(setup, "tf_normops.retrieval_scores(x[:3000], labels[:3000], x, labels)")
+        < 150
+    )
+
+
+def test_early_stopping_on_the_callback():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.compile(keras.optimizers.SGD(0.0), tf_normops.losses.TripletHardLoss())
+    callbacks = [
+        tf_normops.callbacks.RetrievalScores(X[:30], LABELS[:30], X[30:], LABELS[30:], ks=(2,)),
+        keras.callbacks.EarlyStopping("val_map_at_r", mode="max", patience=2),
+    ]
+    history = model.fit(X, LABELS, epochs=9, callbacks=callbacks, verbose=0).history
+    expected = retrieval_scores(model(X[:30]), LABELS[:30], model(X[30:]), LABELS[30:], ks=(2,))
+    for name, score in expected.items():
+        assert history[f"val_{name}"] == pytest.approx([score] * 3)
+
+
+def test_batches_are_balanced_distinct_and_even():
+    labels = np.repeat(["a", "b", "c", "d"], [1, 3, 4, 9])
+    batches = [batch.numpy() for batch in class_balanced_batches(labels, 2, 4, seed=1).take(2000)]
+    for batch in batches:
+        names, counts = np.unique(labels[batch], return_counts=True)
+        assert len(set(batch)) == len(batch) and len(names) == 2
+        assert list(counts) == [min(4, np.sum(labels == name)) for name in names]
+    shares = np.bincount(np.concatenate(batches)) / 2000
+    np.testing.assert_allclose(shares, [1 / 2] * 8 + [2 / 9] * 9, atol=0.04)
+
+
+def test_batches_follow_the_seed_and_never_end():
+    def first(seed):
+        return [
+            batch.numpy().tolist()
+            for batch in class_balanced_batches(LABELS, 3, 2, seed=seed).take(5)
+        ]
+
+    assert first(1) == first(1) != first(2)
+    assert class_balanced_batches(LABELS, 3, 2).cardinality() == tf.data.INFINITE_CARDINALITY
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: retrieval_scores(X, LABELS[1:]), "query_labels has 89 values"),
+        (lambda: retrieval_scores(X, LABELS, X), "they go together"),
+        (lambda: retrieval_scores(X, np.arange(90)), "no query has a key of its own class"),
+        (lambda: retrieval_scores(X, LABELS, ks=(0,)), r"ks is \(0,\)"),
+        (lambda: retrieval_scores(X, X), r"query_labels has shape \(90, 2\)"),
+        (lambda: class_balanced_batches([0, 1], 3, 1), "classes_per_batch is 3, .* 2"),
+        (lambda: class_balanced_batches([0, 1], 1, 0), "samples_per_class is 0"),
+        (lambda: class_balanced_batches([0, np.nan], 1, 1), "holds NaN"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,73 @@
+"""class_balanced_batches."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops._ops import arguments
+from tf_normops._retrieval.labels import label_array
+
+
+def class_balanced_batches(
+    labels: Any, classes_per_batch: int, samples_per_class: int, *, seed: int | None = None
+) -> tf.data.Dataset:
+    """An endless dataset of batches of indices, in which every sample has others of its class.
+
+    Each batch draws its classes, and then their samples, evenly and without replacement. A class
+    with too few samples gives what it has, so a batch may be smaller.
+
+    Args:
+        labels: Of shape `(samples,)` or `(samples, 1)`: numbers or strings.
+        classes_per_batch: At most the number of classes.
+        samples_per_class: 1 or more.
+        seed: As for `tf.data.Dataset.shuffle`.
+
+    >>> labels = np.arange(100) % 10
+    >>> batch = next(iter(tf_normops.class_balanced_batches(labels, 3, 4))).numpy()
+    >>> print(np.unique(labels[batch], return_counts=True)[1])
+    [4 4 4]
+    """
+    function = "class_balanced_batches"
+    labels = label_array(function, "labels", labels)
+    members, sizes = np.argsort(labels, kind="stable"), np.unique(labels, return_counts=True)[1]
+    classes = arguments.integer(function, "classes_per_batch", classes_per_batch)
+    samples = arguments.integer(function, "samples_per_class", samples_per_class)
+    if not 1 <= classes <= len(sizes):
+        raise ValueError(
+            f"{function}: classes_per_batch is {classes}, but must be from 1 to the number of "
+            f"classes, {len(sizes)}"
+        )
+    if samples < 1:
+        raise ValueError(f"{function}: samples_per_class is {samples}, but must be 1 or more")
+    samples = min(samples, int(sizes.max()))
+
+    def batch(seeds: tf.Tensor) -> tf.Tensor:
+        chosen = _distinct(tf.constant([len(sizes)], tf.int64), classes, seeds[:2])[0]
+        places = _distinct(tf.gather(sizes, chosen), samples, seeds[2:])
+        starts = tf.gather(sizes.cumsum() - sizes, chosen)
+        indices = tf.gather(members, tf.boolean_mask(starts[:, None] + places, places >= 0))
+        return tf.ensure_shape(indices, [classes * samples if sizes.min() >= samples else None])
+
+    return (
+        tf.data.Dataset.random(seed)
+        .batch(4, drop_remainder=True)
+        .map(tf.autograph.experimental.do_not_convert(batch))
+    )
+
+
+def _distinct(sizes: tf.Tensor, count: int, seed: tf.Tensor) -> tf.Tensor:
+    """For each size, `count` distinct numbers below it, and negative ones where it is too small.
+
+    This is Floyd's algorithm, whose time does not depend on the sizes.
+    """
+    limits = sizes[:, None] - count + tf.range(count, dtype=tf.int64)
+    fractions = tf.random.stateless_uniform(limits.shape, seed, dtype=tf.float64)
+    draws = tf.minimum(tf.cast(fractions * tf.cast(limits + 1, tf.float64), tf.int64), limits)
+
+    def step(j: tf.Tensor, picks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        taken = tf.reduce_any(tf.equal(picks[:, :j], picks[:, j, None]), 1, keepdims=True)
+        after = tf.where(taken & tf.equal(tf.range(count), j), limits, picks)
+        return j + 1, tf.ensure_shape(after, picks.shape)
+
+    return tf.while_loop(lambda j, _: j < count, step, (1, draws))[1]
