@@ -88,7 +88,9 @@ def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
         results(tf.tile(x, copies), tf.tile(dy, copies)), expected, strict=True
     ):
         assert large.tobytes() == small.tobytes() * copies[0]
-    assert counter("streamed_tasks") > before
+    # Four lanes of 16 bits are less than the least that can be streamed.
+    too_narrow = target.startswith("SSE") and x.dtype.size == 2
+    assert (counter("streamed_tasks") == before) == too_narrow
 
 
 def taking_over(function, temporary):

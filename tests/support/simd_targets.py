@@ -23,6 +23,6 @@ def target(request):
     try:
         assert tf_normops.build_info()["simd_target"] == request.param
         with tf.device("CPU"):
-            yield
+            yield request.param
     finally:
         choose(ctypes.c_int64(0))
