@@ -30,7 +30,7 @@ def torch_logits(x: Any, y: Any, scale: float) -> Any:
 
 
 def info_nce(x: tf.Tensor, y: tf.Tensor, symmetric: bool) -> tf.Tensor:
-    z, right = logits(x, y, 1 / 0.07), tf.range(len(x))
+    z, right = logits(x, y, 1 / 0.07), tf.range(x.shape[0])
     rows = cross_entropy(right, z)
     return (rows + cross_entropy(right, tf.transpose(z))) / 2 if symmetric else rows
 
@@ -42,7 +42,7 @@ def torch_info_nce(x: Any, y: Any, symmetric: bool) -> Any:
 
 
 def supcon(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    own = tf.range(len(x))[:, None] == tf.range(len(x))
+    own = tf.range(x.shape[0])[:, None] == tf.range(x.shape[0])
     positive = tf.cast((labels[:, None] == labels) & ~own, x.dtype)
     targets = positive / tf.reduce_sum(positive, 1, keepdims=True)
     return tf.nn.softmax_cross_entropy_with_logits(targets, tf.where(own, -1e9, logits(x, x, 10.0)))
@@ -61,7 +61,7 @@ def widened(logit: Any, root: Callable[[Any], Any]) -> Any:
 
 
 def arcface(labels: tf.Tensor, x: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
-    z, places = logits(x, centers, 64.0), tf.stack([tf.range(len(x), dtype=tf.int64), labels], 1)
+    z, places = logits(x, centers, 64.0), tf.stack([tf.range(x.shape[0], dtype=tf.int64), labels], 1)
     own = tf.gather_nd(z, places)
     return cross_entropy(labels, tf.tensor_scatter_nd_add(z, places, widened(own, tf.sqrt) - own))
 
