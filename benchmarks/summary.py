@@ -1,4 +1,4 @@
-"""Sums up the timings that benchmarks.cpu saved, and draws the README's chart: summary CSV SVG."""
+"""Sums up the timings that benchmarks.cpu saved, and draws a chart: summary CSV SVG."""
 
 import csv
 import sys

@@ -1,7 +1,9 @@
-"""Every public name has an example in its docstring, and the example is true."""
+"""The README and every public name have an example, and the example is true."""
 
 import doctest
+import re
 import types
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -26,3 +28,16 @@ def test_example(item):
     example = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+def test_readme(tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {})
+    assert names["scores"]["map_at_r"] > 0.8
+    assert b"Normops>" not in Path("retriever/saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load("retriever")
+    distances, ids = loaded.serve(np.float32(names["images"][:9]))
+    np.testing.assert_array_equal(ids[:, 0], range(9))
+    np.testing.assert_allclose(distances[:, 0], 0, atol=1e-5)
