@@ -15,8 +15,8 @@ struct LogSumExp {
   const void *x, *y;
   const void* bias;  // for each row of y; it is added to the logits in the rows' sums only
   const int64_t *x_ids, *y_ids;
-  const bool*
-      counted;  // for each row of x, whether it is in the columns' sums; null for no such sums
+  // For each row of x, whether it is in the columns' sums. Null for no such sums.
+  const bool* counted;
 };
 
 struct LogSumExpArgs : LogSumExp {
@@ -34,11 +34,11 @@ struct LogSumExpGradArgs : LogSumExp {
 // Products are saved as (strips, x_rows, kStripKeys), so that both passes meet them in long runs.
 inline constexpr int64_t kStripKeys = 32;
 
-// Computing the products again is a quarter of all the work. For long points that takes longer than
-// to fetch them from memory, so there they are saved, unless they would take more than this.
+// Computing the products again is a quarter of all the work. Fetching them takes less time if they
+// stay in the last-level cache, and for long points even if they do not.
 constexpr bool SavesProducts(DType dtype, int64_t x_rows, int64_t y_rows, int64_t length) {
-  constexpr double kMaxSavedBytes = 256 << 20;
-  return length >= 256 && 1.0 * x_rows * y_rows * SizeOf(dtype) <= kMaxSavedBytes;
+  const double most_bytes = length >= 256 ? 256 << 20 : length >= 32 ? 16 << 20 : 0;
+  return 1.0 * x_rows * y_rows * SizeOf(dtype) <= most_bytes;
 }
 
 }  // namespace normops

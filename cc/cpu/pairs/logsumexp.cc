@@ -138,8 +138,8 @@ class LogSumExpPass {
     // A lane is a column here, so its shift can be the largest logit itself.
     HWY_INLINE void AddToColumns(const PairTile<F>& tile, int64_t column, int64_t query,
                                  int64_t key) {
-      F *const shifts = &column_shifts_[tile.key + column], *const terms =
-                                                                &column_terms_[tile.key + column];
+      F* const shifts = &column_shifts_[tile.key + column];
+      F* const terms = &column_terms_[tile.key + column];
       auto logits = Vecs<F, kTileRows>::Zero();
       V shift = Load(shifts);
       HWY_UNROLL(6)

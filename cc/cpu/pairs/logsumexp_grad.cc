@@ -156,8 +156,8 @@ class GradientPass {
     HWY_INLINE void Weigh(const F* products, int64_t stride, int64_t query, int64_t rows,
                           int64_t key, F* to) const {
       const Logits<F>& logits = pass_.logits_;
-      const F *const logs = &pass_.rows_.logs[query], *const gradients =
-                                                          &pass_.rows_.gradients[query];
+      const F* const logs = &pass_.rows_.logs[query];
+      const F* const gradients = &pass_.rows_.gradients[query];
       const bool* const counted = args_.counted;
       const Vecs<F, 2> bias{logits.Bias(key), logits.Bias(key + L)};
       auto dbias = Vecs<F, 2>::Zero();

@@ -142,9 +142,8 @@ class TripletLoss {
       const Range owned = owners[part];
       const auto for_each_edge = [&](auto visit) {
         for (int64_t anchor = round.begin; anchor < round.end; ++anchor) {
-          const Edge *edge = edges_.data() + edges_of_[anchor].begin, *const end =
-                                                                          edges_.data() +
-                                                                          edges_of_[anchor].end;
+          const Edge* edge = edges_.data() + edges_of_[anchor].begin;
+          const Edge* const end = edges_.data() + edges_of_[anchor].end;
           edge = std::partition_point(edge, end,
                                       [&](const Edge& e) { return e.sample < owned.begin; });
           for (; edge < end && edge->sample < owned.end; ++edge) visit(anchor, *edge);
