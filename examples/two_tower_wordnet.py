@@ -74,7 +74,7 @@ def train(folder: Path, epochs: int, ours: bool) -> str:
 
     before, ends = recall_at_10(), []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     model.fit([side[HELD_OUT:] for side in pairs], ids[HELD_OUT:], BATCH, epochs, 0, [clock])
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -88,6 +88,17 @@ def _most(a: Any, b: Any) -> Any:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
 
 
+def _rare_loop(
+    goes_on: Callable[..., tf.Tensor], body: Callable[..., Any], start: tuple[tf.Tensor, tf.Tensor]
+) -> tf.Tensor:
+    """The first variable's last value. ONNX Runtime copies the keys for a loop that never runs."""
+    return tf.cond(
+        goes_on(*start),
+        lambda: tf.while_loop(goes_on, body, start, parallel_iterations=1)[0],
+        lambda: start[0],
+    )
+
+
 class _Bans(NamedTuple):
     """What each query of a block must not be given."""
 
@@ -136,16 +147,13 @@ class ShortlistSearch:
         if not (isinstance(rows, int) and isinstance(total, int) and rows == total):
             every = tf.range(total)
 
-            def add_block(first: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            def add_block(found: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
                 new = tf.gather(block(first), tf.minimum(tf.maximum(every - first, 0), rows - 1))
-                return first + rows, with_shape(
-                    tf.where(every[:, None] < first, found, new), found.shape
-                )
+                joined = tf.where(every[:, None] < first, found, new)
+                return with_shape(joined, found.shape), first + rows
 
-            start = tf.convert_to_tensor(rows), tf.gather(found, tf.minimum(every, rows - 1))
-            found = tf.while_loop(
-                lambda first, _: first < total, add_block, start, parallel_iterations=1
-            )[1]
+            start = tf.gather(found, tf.minimum(every, rows - 1)), tf.convert_to_tensor(rows)
+            found = _rare_loop(lambda _, first: first < total, add_block, start)
         found = tf.pad(found + 1, [[0, 0], [0, self._k - self._found]]) - 1
         return with_shape(found, [queries.shape[0], self._k if isinstance(self._k, int) else None])
 
@@ -190,7 +198,7 @@ class ShortlistSearch:
         def any_left(_: tf.Tensor, unsure: tf.Tensor) -> tf.Tensor:
             return tf.reduce_sum(unsure) > 0
 
-        return tf.while_loop(any_left, one_query, (found, unsure), parallel_iterations=1)[0]
+        return _rare_loop(any_left, one_query, (found, unsure))
 
     def _rank(
         self, distances: tf.Tensor, indices: tf.Tensor, bans: _Bans
