@@ -1,11 +1,9 @@
-cc_binary(
+load("//bazel:rules.bzl", "shared_library")
+
+# The thin library: all that includes TensorFlow, and so fits one minor version of it.
+shared_library(
     name = "libtf_normops.so",
-    additional_linker_inputs = ["//bazel:exports.lds"],
-    linkopts = [
-        "-Wl,--version-script=$(location //bazel:exports.lds)",
-        "-Wl,--no-undefined",
-    ],
-    linkshared = True,
+    linkopts = ["-Wl,-rpath,$$ORIGIN"],
     deps = [
         "//cc/kernels",
         "//cc/xla",

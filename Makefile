@@ -2,10 +2,11 @@
 PYTHON ?= python3
 WHEEL_DIR ?= dist
 BIN := .venv/bin
-LIBRARY := tf_normops/libtf_normops.so
 export PYTHONPATH := $(CURDIR)
+export BAZEL_FLAGS
 
-.PHONY: demo demo-triplet demo-two-tower test stress store bench gpu-check wheel lint format build clean
+.PHONY: demo demo-triplet demo-two-tower test stress store bench gpu-check
+.PHONY: wheel dist test-dist test-install lint format build clean
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
@@ -18,14 +19,20 @@ demo-two-tower: build
 
 SANITIZED = $$(PYTHONPATH=tests/support $(BIN)/python tests/stress/sanitized_targets.py)
 
-test: build
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 ^GPU)
+
+test: build $(if $(HAS_GPU),.venv/.gpu)
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
+ifneq ($(HAS_GPU),)
+	NORMOPS_TEST_GPU=1 $(PYTEST) -m gpu
+endif
 
 stress: export NORMOPS_STRESS = 1
 stress: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup tests/stress $(PYTEST_FLAGS)
+	$(PYTEST) --dist loadgroup tests/stress $(PYTEST_FLAGS)
 
 store: build
 	PYTHONPATH=.:tests/support $(BIN)/python tests/test_stored_models.py
@@ -41,13 +48,25 @@ bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.pairwise
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.stock_forms
+	for name in limits mining softmax stock_forms; do \
+		TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
 
 # Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.
 gpu-check:
 	$(PYTHON) tests/cuda/gpu_check.py $(GPU_CHECK_FLAGS)
 
 wheel: .venv/.ready
-	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(WHEEL_DIR) .
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir $(WHEEL_DIR) .
+
+dist: .venv/.ready
+	$(BIN)/python bazel/dist.py
+
+test-dist: dist
+	$(BIN)/python tests/check_install.py
+
+test-install: .venv/.ready
+	$(BIN)/python tests/check_install.py oldest no-compiler
 
 SOURCES = $(shell find cc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -64,9 +83,7 @@ format: .venv/.ready
 
 # Always run: Bazel knows what is out of date.
 build: .venv/.ready
-	PYTHON=$(BIN)/python ./configure.sh
-	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //:libtf_normops.so
-	install -m 755 bazel-bin/libtf_normops.so $(LIBRARY)
+	$(BIN)/python bazel/build_kernels.py
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -74,9 +91,9 @@ build: .venv/.ready
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
 
-.venv/.peers: .venv/.ready
-	$(BIN)/python -m pip install --quiet --group peers
+.venv/.peers .venv/.gpu: .venv/.%: .venv/.ready
+	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 
 clean:
-	rm -rf .venv .bazelrc.configured $(LIBRARY) bazel-* build dist
+	rm -rf .venv .bazelrc.configured tf_normops/*.so bazel-* build dist

@@ -1,44 +1,60 @@
 """Makes `pip install .` drive the Bazel build. Everything else is in pyproject.toml."""
 
+import functools
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-LIBRARY = "libtf_normops.so"
+sys.path.insert(0, str(Path(__file__).parent / "bazel"))
+
+from build_kernels import build_kernels
+from configure import TensorFlow, UnsupportedTensorFlowError, chosen_tensorflows
+
+
+@functools.cache
+def tensorflows() -> list[TensorFlow]:
+    """Those to build kernels for. With none, the package is pure Python."""
+    if os.environ.get("TF_NORMOPS_KERNELS") == "0":
+        reason = "TF_NORMOPS_KERNELS is 0"
+    elif sys.platform != "linux":
+        reason = "they are for Linux only"
+    elif not shutil.which(compiler := os.environ.get("CC", "g++")):
+        reason = f"there is no {compiler} on PATH"
+    else:
+        try:
+            return chosen_tensorflows()
+        except UnsupportedTensorFlowError as error:
+            if os.environ.get("TF_NORMOPS_TENSORFLOW"):
+                raise
+            reason = str(error)
+    print(f"tf_normops will have no kernels, and run on stock ops: {reason}", file=sys.stderr)
+    return []
+
+
+class Package(Distribution):
+    def has_ext_modules(self) -> bool:
+        return bool(tensorflows())
 
 
 class BazelBuild(build_ext):
-    def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + ".so"
-
-    def build_extension(self, ext: Extension) -> None:
-        subprocess.run(
-            ["sh", "configure.sh"], env=os.environ | {"PYTHON": sys.executable}, check=True
-        )
-        flags = shlex.split(os.environ.get("BAZEL_FLAGS", ""))
+    def run(self) -> None:
+        package = Path(__file__).parent if self.editable_mode else Path(self.build_lib)
         # --batch: an installation leaves no server running.
-        bazel = [sys.executable, "bazel/launch.py", "--batch"]
-        subprocess.run([*bazel, "build", *flags, f"//:{LIBRARY}"], check=True)
-        target = Path(self.get_ext_fullpath(ext.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)
-        shutil.copyfile(Path("bazel-bin", LIBRARY), target)
+        build_kernels(package.resolve() / "tf_normops", tensorflows(), "--batch")
+
+    def get_source_files(self) -> list[str]:
+        return []  # MANIFEST.in has them
 
 
-class PlatformWheel(bdist_wheel):
+class Wheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        # The library is tied to the platform and to TensorFlow, but uses nothing of Python's.
+        # The libraries are tied to the platform and to TensorFlow, but use nothing of Python's.
         return "py3", "none", super().get_tag()[2]
 
 
-setup(
-    ext_modules=[Extension("tf_normops." + LIBRARY.removesuffix(".so"), sources=[])],
-    cmdclass={"build_ext": BazelBuild, "bdist_wheel": PlatformWheel},
-)
+setup(distclass=Package, cmdclass={"build_ext": BazelBuild, "bdist_wheel": Wheel})

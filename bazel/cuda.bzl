@@ -10,11 +10,11 @@ def _gencode(architecture):
     return "-gencode=arch=compute_{},code={}".format(number, architecture)
 
 def nvcc_library(name, srcs, hdrs, private_hdrs, deps, visibility):
-    """A cc_library whose sources go through nvcc. Without CUDA there is no such target."""
+    """A cc_library whose sources go through nvcc, and its `interface`. Nothing without CUDA."""
     if not ENABLED:
         return
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "--threads=0", "-I."]
-    flags += ["-Xcompiler=-fPIC,-fvisibility=hidden"] + [_gencode(a) for a in ARCHITECTURES]
+    flags += ["-Xcompiler=-fPIC,-fno-semantic-interposition"] + [_gencode(a) for a in ARCHITECTURES]
     for src in srcs:
         command = " ".join([NVCC] + flags + ["-c", "$(location %s)" % src, "-o", "$@"])
         native.genrule(
@@ -28,11 +28,17 @@ def nvcc_library(name, srcs, hdrs, private_hdrs, deps, visibility):
             message = "Compiling CUDA",
         )
     native.cc_library(
-        name = name,
-        srcs = [src + ".pic.o" for src in srcs],
+        name = "interface",
         hdrs = hdrs,
         defines = ["NORMOPS_CUDA_ARCHITECTURES='\"%s\"'" % ",".join(ARCHITECTURES)],
+        visibility = visibility,
+        deps = deps,
+    )
+    native.cc_library(
+        name = name,
+        srcs = [src + ".pic.o" for src in srcs],
         linkstatic = True,
         visibility = visibility,
-        deps = deps + ["@cuda//:runtime"],
+        deps = ["@cuda//:runtime"],
+        alwayslink = True,
     )

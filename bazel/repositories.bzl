@@ -28,13 +28,34 @@ def _tensorflow_repository(ctx):
     for entry in ["include", "libtensorflow_cc.so.2", "libtensorflow_framework.so.2"]:
         ctx.symlink(root + "/" + entry, entry)
     ctx.template("BUILD", Label("//bazel:tensorflow.BUILD"), {
-        "%{defines}": repr(ctx.getenv("NORMOPS_TF_DEFINES").split(",")),
         "%{version}": ctx.getenv("NORMOPS_TF_VERSION"),
     })
 
 tensorflow_repository = repository_rule(
     implementation = _tensorflow_repository,
     doc = "The headers and libraries of the TensorFlow wheel that ./configure.sh found.",
+)
+
+_HIGHWAY_BUILD = """
+cc_library(
+    name = "highway",
+    hdrs = glob(["include/hwy/**"]),
+    defines = ["HWY_HEADER_ONLY"],
+    includes = ["include"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _highway_repository(ctx):
+    root = ctx.getenv("NORMOPS_HIGHWAY_ROOT")
+    if not root:
+        fail("Highway has not been fetched: run ./configure.sh first")
+    ctx.symlink(root + "/include/hwy", "include/hwy")
+    ctx.file("BUILD", _HIGHWAY_BUILD)
+
+highway_repository = repository_rule(
+    implementation = _highway_repository,
+    doc = "The headers of the Highway that ./configure.sh fetched.",
 )
 
 _CUDA_BUILD = """
@@ -48,9 +69,10 @@ cc_library(
 
 def _cuda_repository(ctx):
     nvcc = ctx.getenv("NORMOPS_NVCC", "")
+    host_compiler = ctx.getenv("CC")
     ctx.file("config.bzl", "ENABLED = {}\nNVCC = {}\nARCHITECTURES = {}\n".format(
         nvcc != "",
-        repr(repr(nvcc)),
+        repr(repr(nvcc) + (" -ccbin=" + repr(host_compiler) if host_compiler else "")),
         ctx.getenv("NORMOPS_CUDA_ARCHITECTURES", "").split(","),
     ))
     ctx.file("BUILD", _CUDA_BUILD if nvcc else "")

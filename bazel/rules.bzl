@@ -1,7 +1,8 @@
 """Compiler settings shared by all of the project's C++."""
 
 COPTS = [
-    "-fvisibility=hidden",
+    # exports.lds hides the symbols. This lets the compiler rely on that.
+    "-fno-semantic-interposition",
     "-Wall",
     "-Wextra",
 ] + select({
@@ -18,6 +19,19 @@ SIMD_COPTS = [
     "-fno-math-errno",
     "-fno-trapping-math",
 ]
+
+def shared_library(name, deps, linkopts = [], **kwargs):
+    native.cc_binary(
+        name = name,
+        additional_linker_inputs = ["//bazel:exports.lds"],
+        linkopts = linkopts + [
+            "-Wl,--version-script=$(location //bazel:exports.lds)",
+            "-Wl,--no-undefined",
+        ],
+        linkshared = True,
+        deps = deps,
+        **kwargs
+    )
 
 def normops_library(name, copts = [], **kwargs):
     native.cc_library(name = name, copts = COPTS + copts, linkstatic = True, **kwargs)

@@ -1,35 +1,19 @@
 package(default_visibility = ["//visibility:public"])
 
 cc_library(
-    name = "framework_library",
-    srcs = ["libtensorflow_framework.so.2"],
-    defines = %{defines},
-)
-
-cc_library(
     name = "framework",
+    srcs = ["libtensorflow_framework.so.2"],
     hdrs = glob(
         ["include/**"],
         exclude = ["include/external/**"],
     ) + glob(["include/external/com_google_protobuf/**"]),
-    defines = ["NORMOPS_TF_VERSION='\"%{version}\"'"],
-    includes = ["include"],
-    deps = [":framework_library"],
-)
-
-# The wheel ships Highway's headers, and libtensorflow_framework exports its run-time symbols.
-cc_library(
-    name = "highway_headers",
-    hdrs = glob(["include/external/highway/hwy/**"]),
-    includes = ["include/external/highway"],
-)
-
-cc_library(
-    name = "highway",
-    deps = [
-        ":framework_library",
-        ":highway_headers",
+    defines = [
+        # As tf.sysconfig.get_compile_flags() has them in every supported version.
+        "_GLIBCXX_USE_CXX11_ABI=1",
+        "EIGEN_MAX_ALIGN_BYTES=64",
+        "NORMOPS_TF_VERSION='\"%{version}\"'",
     ],
+    includes = ["include"],
 )
 
 XLA_INCLUDES = [
@@ -37,6 +21,7 @@ XLA_INCLUDES = [
     "include/external/highwayhash",
 ]
 
+# `tensorflow-cpu` has XLA's symbols in this library, and `tensorflow` has them in the other.
 cc_library(
     name = "xla",
     srcs = ["libtensorflow_cc.so.2"],

@@ -1,6 +1,7 @@
 """The cost of a call, peak memory, the next op, growth with size, and a second thread's gain."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 import tf_normops
 from benchmarks.cases import CROSS_CHANNEL_NORM, DISTANCE, L2_NORMALIZE, Case
 from benchmarks.rivals import Process, Rival, ours, stock
-from benchmarks.steps import peak_growth
+from benchmarks.steps import MEMORY_SHOWS, peak_growth
 from benchmarks.table import Table
 from benchmarks.timing import interleaved, take_turns
 
@@ -171,7 +172,11 @@ def second_thread(heap: str) -> None:
 
 
 def main() -> None:
-    for measure in (call_cost, peak_memory, with_a_reader):
+    if MEMORY_SHOWS:
+        Process().call(peak_memory)
+    if sys.argv[1:] == ["memory"]:
+        return
+    for measure in (call_cost, with_a_reader):
         Process().call(measure)  # each on a fresh heap
     growth()
     title = "Speed on two threads over that on one."

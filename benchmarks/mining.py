@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_normops
 from benchmarks.pairwise_formulas import batch_hard, own_distances
-from benchmarks.steps import peak_growth, tf_step, torch_step
+from benchmarks.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
 from benchmarks.table import Table, check_agreement, chosen
 from benchmarks.timing import Runner
 from tf_normops import losses
@@ -134,7 +134,7 @@ def main() -> None:
         Table("50 steps of fit", *list(runners)[1:]).add(
             "semi-hard, B = 160", {n: fit_step(loss) for n, loss in runners.items()}
         )
-    if chosen("memory"):
+    if chosen("memory") and MEMORY_SHOWS:
         print("\nPeak MB at B = 16,384.\n\n| Loss | 4 to a class | 2 classes |\n|---|--:|--:|")
         for name, loss in LOSSES.items():
             steps = [

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import tf_normops
-from benchmarks.steps import peak_growth, tf_step, torch_step
+from benchmarks.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
 from tf_normops import losses
 
 cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
@@ -61,7 +61,10 @@ def widened(logit: Any, root: Callable[[Any], Any]) -> Any:
 
 
 def arcface(labels: tf.Tensor, x: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
-    z, places = logits(x, centers, 64.0), tf.stack([tf.range(x.shape[0], dtype=tf.int64), labels], 1)
+    z, places = (
+        logits(x, centers, 64.0),
+        tf.stack([tf.range(x.shape[0], dtype=tf.int64), labels], 1),
+    )
     own = tf.gather_nd(z, places)
     return cross_entropy(labels, tf.tensor_scatter_nd_add(z, places, widened(own, tf.sqrt) - own))
 
@@ -129,7 +132,7 @@ def main() -> None:
             runners | {"bare matmul": partial(tf.matmul, sides[0], sides[-1], transpose_b=True)},
             5,
         )
-    if chosen("memory"):
+    if chosen("memory") and MEMORY_SHOWS:
         inputs = points(32_768, 128, 0), points(32_768, 128, 1)
         for name, loss in [
             ("kernel", losses.info_nce_loss),

@@ -1,6 +1,7 @@
 """A loss with its gradients, as each framework runs it."""
 
 import ctypes
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -38,12 +39,18 @@ def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Runner:
     return lambda: torch.autograd.grad(loss(*inputs), floats)[0]
 
 
+# oneDNN's allocator keeps what a first call has freed, so that a second seems to need nothing.
+MEMORY_SHOWS = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
+
+
 def _resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def peak_growth(run: Runner) -> tuple[int, Any]:
     """The bytes that a second call adds to the process at its peak, and its result."""
+    if not MEMORY_SHOWS:
+        raise RuntimeError("to measure memory, set TF_ENABLE_ONEDNN_OPTS=0")
     run()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

@@ -7,6 +7,13 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # More threads than a small machine has cores, so that the threaded paths always run.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "4")
+# No test may pass through the stock forms because the library did not load.
+os.environ.setdefault("TF_NORMOPS_KERNELS", "1")
+ON_GPU = os.environ.get("NORMOPS_TEST_GPU") == "1"
+if ON_GPU:
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # or one worker would take the whole card
+else:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,6 +26,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("make test runs it where there is a GPU")
+    if item.get_closest_marker("kernels") and os.environ["TF_NORMOPS_KERNELS"] == "0":
+        pytest.skip("the kernels are turned off")
+
+
 @pytest.fixture(autouse=True)
 def fresh_keras():
     import keras  # only now: TensorFlow reads the settings above when it is imported
@@ -28,7 +42,7 @@ def fresh_keras():
     keras.mixed_precision.set_global_policy("float32")
 
 
-@pytest.fixture(params=["kernel", "stock"])
+@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernels), "stock"])
 def form(request):
     """Runs a test as it is, and inside portable()."""
     import tf_normops

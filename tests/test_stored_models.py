@@ -3,6 +3,8 @@
 Never change a folder of tests/stored. To add one for a release: make store
 """
 
+import json
+import zipfile
 from pathlib import Path
 
 import keras
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from op_table import OPS, model_of_every_layer
+from packaging.version import Version
 from reference import normal
 
 import tf_normops
@@ -73,20 +76,27 @@ def store(folder):
     np.savez(folder / "expected.npz", x=x, y=model(x), **module.run())
 
 
+def load(path):
+    """A file need only load in the Keras that wrote it, or a newer one."""
+    writer = json.loads(zipfile.ZipFile(path).read("metadata.json"))["keras_version"]
+    if Version(keras.__version__) < Version(writer):
+        pytest.skip(f"Keras {writer} wrote {path.name}")
+    return keras.saving.load_model(path)
+
+
 @every_release
 def test_keras_file(folder):
     expected = np.load(folder / "expected.npz")
-    model = keras.saving.load_model(folder / "model.keras")
+    model = load(folder / "model.keras")
     np.testing.assert_allclose(model(expected["x"]), expected["y"], 1e-5)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/losses.keras")), ids=lambda p: p.parent.name)
 def test_keras_file_of_the_losses_and_the_index(path):
-    np.testing.assert_allclose(
-        all_losses(keras.saving.load_model(path)), np.load(path.with_suffix(".npy")), 1e-4
-    )
+    np.testing.assert_allclose(all_losses(load(path)), np.load(path.with_suffix(".npy")), 1e-4)
 
 
+@pytest.mark.kernels
 @every_release
 def test_saved_model(folder):
     expected, loaded = np.load(folder / "expected.npz"), tf.saved_model.load(folder / "saved_model")
@@ -104,7 +114,7 @@ def test_every_op_and_layer_is_stored():
     assert not [
         name for name in names if name.startswith("Normops>") and name.encode() not in graphs
     ]
-    models = map(keras.saving.load_model, STORED.glob("*/*.keras"))
+    models = map(load, STORED.glob("*/*.keras"))
     stored = {type(layer).__name__ for model in models for layer in model.layers}
     assert stored >= set(layers.__all__)
 

@@ -1,5 +1,18 @@
 load("//bazel:rules.bzl", "SIMD_COPTS", "normops_library")
 
+INTERFACE = [
+    "backend.h",
+    "base/pages.h",
+    "base/thread_pool.h",
+]
+
+cc_library(
+    name = "interface",
+    hdrs = INTERFACE,
+    visibility = ["//cc:__pkg__"],
+    deps = ["//cc/core"],
+)
+
 normops_library(
     name = "cpu",
     srcs = glob(
@@ -7,34 +20,31 @@ normops_library(
             "**/*.cc",
             "**/*.h",
         ],
-        exclude = [
-            "backend.h",
-            "base/counters.h",
-            "base/pages.h",
-            "base/thread_pool.h",
-        ],
+        exclude = INTERFACE,
     ),
-    hdrs = [
-        "backend.h",
-        "base/counters.h",
-        "base/pages.h",
-        "base/thread_pool.h",
-    ],
     copts = SIMD_COPTS,
-    # Leaves SSE2, SSE4, AVX2 and AVX-512. The others would add build time and no speed.
+    # Leaves SSE2, SSE4, AVX2 and AVX-512, or NEON. The others would add build time and no speed,
+    # and SVE's vectors have no fixed size.
     local_defines = [
-        "HWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)'",
+        "NORMOPS_UNUSED_TARGETS='(%s)'" % "|".join([
+            "HWY_SSSE3",
+            "HWY_AVX3_ZEN4",
+            "HWY_AVX3_SPR",
+            "HWY_AVX10_2",
+            "HWY_NEON",
+            "HWY_NEON_BF16",
+            "HWY_ALL_SVE",
+        ]),
+        "HWY_DISABLED_TARGETS='(NORMOPS_UNUSED_TARGETS|HWY_AVX3_DL)'",
     ],
     # Highway compiles a source once for each target, by having it include itself.
     textual_hdrs = glob(["**/*.cc"]),
-    visibility = [
-        "//cc/kernels:__pkg__",
-        "//cc/ops:__pkg__",
-    ],
+    visibility = ["//cc:__pkg__"],
     deps = [
-        "//cc/core",
-        "@tensorflow//:highway",
+        ":interface",
+        "@highway",
     ],
+    alwayslink = True,
 )
 
 filegroup(

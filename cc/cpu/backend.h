@@ -13,9 +13,6 @@ namespace normops::cpu {
 template <class Args>
 void Run(const Args& args, const ThreadPool& pool);
 
-// Highway's name for the target that Run uses, such as "AVX2".
-const char* SimdTarget();
-
 }  // namespace normops::cpu
 
 #endif  // NORMOPS_CPU_BACKEND_H_

@@ -11,7 +11,7 @@ nvcc_library(
         "*/*.cuh",
         "*/*.h",
     ]),
-    visibility = ["//cc/ops:__pkg__"],
+    visibility = ["//cc:__pkg__"],
     deps = ["//cc/core"],
 )
 

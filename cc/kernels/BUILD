@@ -9,7 +9,7 @@ normops_library(
         "//cc/xla:__pkg__",
     ],
     deps = [
-        "//cc/cpu",
+        "//cc:backends",
         "//cc/ops",
         "@tensorflow//:framework",
     ],

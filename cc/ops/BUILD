@@ -1,4 +1,3 @@
-load("//bazel:cuda.bzl", "if_cuda")
 load("//bazel:rules.bzl", "normops_library")
 
 normops_library(
@@ -6,10 +5,9 @@ normops_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//cc/kernels:__pkg__"],
-    # CUDA comes first on the link line: libtensorflow_framework exports stubs of its runtime.
-    deps = if_cuda(["//cc/cuda"]) + [
+    deps = [
+        "//cc:backends",
         "//cc/core",
-        "//cc/cpu",
         "@tensorflow//:framework",
     ],
     alwayslink = True,

@@ -37,7 +37,6 @@ cc_binary(
     copts = COPTS + SANITIZERS + [
         "-O1",
         "-UNDEBUG",
-        "-fvisibility=default",
         "-Wno-unknown-pragmas",
     ],
     linkopts = SANITIZERS,

@@ -254,7 +254,7 @@ def test_more_than_two_to_the_31_elements(shape):
     size, piece = 2 * int(np.prod(shape)), np.full(2**24, 3, np.float16)
     x = LIBRARY.allocate(size)
     for offset in range(0, size, piece.nbytes):
-        LIBRARY.copy(x + offset, piece.ctypes.data, min(piece.nbytes, size - offset))
+        LIBRARY.write(x + offset, piece[: (size - offset) // 2])
     LIBRARY.run("normalize", **normalization_fields("float16", shape, 0.0, "max_norm"), x=x, y=x)
     ends = [LIBRARY.download(x + offset, 1024, "float16") for offset in (0, size - 2048)]
     LIBRARY.free_all()

@@ -1,5 +1,6 @@
 """The CUDA kernels on the emulator, and their presence in a library built with CUDA."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorflow.python.framework import kernels
 
 import tf_normops
 from tf_normops._runtime.op import OPS
+from tf_normops._version import library_name
 
 EMULATED = ROOT / "bazel-bin/tests/cuda/libemulated.so"
 
@@ -64,18 +66,19 @@ def test_gpu_kernels_are_registered_exactly_when_built():
     }
 
 
-def test_the_library_exports_and_borrows_no_cuda_symbol():
-    """TensorFlow exports stubs of the CUDA runtime, to which ours must not bind."""
-    library = ROOT / "tf_normops/libtf_normops.so"
+@pytest.mark.parametrize("name", ["libtf_normops_backends.so", library_name(tf.__version__)])
+def test_the_libraries_export_and_borrow_no_symbol_of_cuda_or_highway(name):
+    """TensorFlow exports its Highway and stubs of the CUDA runtime, to which ours must not bind."""
+    library = ROOT / "tf_normops" / name
     symbols = subprocess.run(["nm", "-D", library], capture_output=True, text=True, check=True)
     rows = [line.split()[-2:] for line in symbols.stdout.splitlines()]
-    assert not [name for _, name in rows if name.lstrip("_").startswith("cuda")]
+    assert not [name for _, name in rows if name.lstrip("_").startswith(("cuda", "ZN3hwy"))]
     exported = [name for kind, name in rows if kind not in "Uwv"]
     assert exported
-    assert all(name.startswith("tf_normops_") for name in exported)
+    assert all(re.match(r"tf_normops_|_ZN7normops(3cpu|4cuda)3Run", name) for name in exported)
 
 
-@pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="TensorFlow sees no GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(70, 64, 1), (2, 50_001, 1), (2, 512, 36), (9, 300, 3)])
 def test_gpu_agrees_with_cpu(dtype, shape):

@@ -7,9 +7,19 @@ from harness import eagerly, with_gradients
 from op_table import every_op
 from reference import DTYPES
 
-pytestmark = pytest.mark.skipif(
-    not tf.config.list_physical_devices("GPU"), reason="TensorFlow sees no GPU"
-)
+import tf_normops
+from tf_normops._runtime.devices import problem_on
+
+pytestmark = pytest.mark.gpu
+
+
+def test_tensorflow_sees_the_gpu_and_the_kernels_run_on_it():
+    """Otherwise the comparisons would pass through the stock forms."""
+    gpus = tf.config.list_logical_devices("GPU")
+    assert gpus and [problem_on(gpu) for gpu in gpus] == [None] * len(gpus)
+    compiled = tf.function(tf_normops.l2_normalize, jit_compile=True)
+    program = compiled.experimental_get_compiler_ir(tf.ones(2))("optimized_hlo", gpus[0].name)
+    assert "Normops>" in program
 
 
 @every_op

@@ -86,6 +86,7 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
     )
 
 
+@pytest.mark.dev
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
 def test_every_export(metric, tmp_path):
     index, inputs = (

@@ -1,5 +1,6 @@
 """The batch-wise losses under tf.distribute, and under tf_keras."""
 
+import pytest
 from harness import ROOT
 from replicas import on_mirrored, on_two_workers
 
@@ -81,6 +82,7 @@ assert each(losses.TripletSemiHardLoss()) == 0.5
     )
 
 
+@pytest.mark.dev
 def test_the_triplet_example_takes_the_same_step_on_one_replica_and_on_two():
     on_mirrored(
         f"""
@@ -144,6 +146,7 @@ def test_a_custom_loop_on_two_workers():
     )
 
 
+@pytest.mark.dev
 def test_keras_2():
     on_mirrored(
         "import pytest, tf_keras as keras, tf_normops"

@@ -60,6 +60,21 @@ def test_second_derivatives_of_the_blocks_at_sizes_unknown_while_tracing(jit_com
             np.testing.assert_allclose(result, expected, 1e-9, 1e-12)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_gradient_through_vectorized_map_of_the_blocks(monkeypatch, traced, form):
+    def mapped(x, y):
+        return tf.vectorized_map(lambda rows: pairwise_logsumexp(rows, y), x)
+
+    def plain(x, y):
+        return tf.reduce_logsumexp(tf.matmul(x, y, transpose_b=True), -1)
+
+    monkeypatch.setattr("tf_normops._ops.pairwise_logsumexp._BLOCK_LOGITS", 10)
+    inputs = [tf.random.normal(shape, dtype=tf.float64) for shape in [(2, 7, 3), (5, 3)]]
+    found = with_gradients(mapped, inputs, None, tf.function if traced else lambda step: step)
+    for result, expected in zip(found, with_gradients(plain, inputs, None), strict=True):
+        np.testing.assert_allclose(result, expected, 1e-9, 1e-12)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_logits_that_keep_rising_or_falling(order, form):
     y = np.float32(np.arange(3000)[::order, None] * 3)

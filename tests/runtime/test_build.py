@@ -1,42 +1,74 @@
-"""What the configure script and the import say when the machine does not fit."""
+"""What the build does on machines of other kinds."""
 
 import os
 import re
-import runpy
+import shutil
+import subprocess
 import sys
+import zipfile
 
 import pytest
 import tensorflow as tf
-from harness import ROOT, run_python
+from configure import UnsupportedTensorFlowError, chosen_tensorflows
+from find_cuda import cuda_settings
+from harness import ROOT
 
 import tf_normops
-from tf_normops._version import SUPPORTED_TENSORFLOW
-
-cuda_settings = runpy.run_path(str(ROOT / "bazel/configure.py"))["cuda_settings"]
+from tf_normops._version import KERNEL_SERIES, series
 
 
-def test_every_requirement_names_the_supported_tensorflow():
-    pins = re.findall(r'"tensorflow==(.*?)"', (ROOT / "pyproject.toml").read_text())
-    assert pins == [f"{SUPPORTED_TENSORFLOW}.*"] * 3
-    assert tf_normops.build_info()["tensorflow_version"] == tf.__version__
+def test_the_requirements_follow_the_supported_tensorflows():
+    oldest, *_, newest = KERNEL_SERIES
+    found = re.findall(r'"tensorflow(?:\[.*\])?([=>]=.*?)"', (ROOT / "pyproject.toml").read_text())
+    assert found == [f">={oldest}", f"=={newest}.*", f"=={newest}.*"]
+    assert series(tf_normops.build_info()["tensorflow_version"]) == series(tf.__version__)
 
 
-def test_another_tensorflow_is_refused_before_the_library_is_opened():
-    message = run_python(
-        """
-        import tensorflow as tf
+def test_a_tensorflow_without_kernels_cannot_be_asked_for(monkeypatch):
+    monkeypatch.setenv("TF_NORMOPS_TENSORFLOW", "2.18")
+    with pytest.raises(UnsupportedTensorFlowError, match=r"2\.19, .* not for 2\.18"):
+        chosen_tensorflows()
 
-        tf.__version__ = "2.220.1"
-        try:
-            import tf_normops
-        except ImportError as error:
-            print(error)
-        assert "libtf_normops" not in open("/proc/self/maps").read()
-        """
+
+def build_wheel(folder, prelude="", **environment):
+    """Runs setup.py on a copy of the package's Python, and of the build's."""
+    source = folder / "source"
+    for name in ("tf_normops", "bazel"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "MANIFEST.in"):
+        shutil.copy(ROOT / name, source)
+    code = f"import setuptools.build_meta as m, sys\n{prelude}\nm.build_wheel('..')"
+    environment = os.environ | {"PYTHONPATH": str(folder)} | environment
+    return subprocess.run(
+        [sys.executable, "-c", code], cwd=source, env=environment, capture_output=True, text=True
     )
-    assert re.search(
-        r"built for TensorFlow 2\.22,.* 2\.220\.1 .*pip install 'tensorflow==", message
-    )
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "reason"),
+    [
+        ("sys.platform = 'freebsd14'", {}, "for Linux only"),
+        ("", {"PATH": ""}, "no g++ on PATH"),
+        ("", {"TF_NORMOPS_KERNELS": "0"}, "TF_NORMOPS_KERNELS is 0"),
+        ("", {}, "not for 2.30"),
+    ],
+)
+def test_the_pure_wheel_says_why(tmp_path, prelude, environment, reason):
+    future = "class sysconfig: get_lib = lambda: '.'\n__version__ = '2.30.0'"
+    (tmp_path / "tensorflow.py").write_text(future)
+    done = build_wheel(tmp_path, prelude, **environment)
+    assert done.returncode == 0 and reason in done.stderr, done.stderr
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    assert "tf_normops/losses/__init__.py" in zipfile.ZipFile(wheel).namelist()
+
+
+def test_a_build_that_fails_is_an_error(tmp_path):
+    bazelisk = tmp_path / "bazelisk"
+    bazelisk.write_text("#!/bin/sh\necho 'error: expected a semicolon' >&2; exit 1")
+    bazelisk.chmod(0o755)
+    done = build_wheel(tmp_path, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert done.returncode != 0 and "expected a semicolon" in done.stderr
+    assert not any(tmp_path.glob("*.whl"))
 
 
 @pytest.fixture
@@ -47,7 +79,7 @@ def toolkit(tmp_path, monkeypatch):
         (tmp_path / "bin").mkdir()
         (tmp_path / "libcudart_static.a").touch()
         outputs = {
-            "nvcc": f'release {version}, sm_75 sm_80 sm_86 sm_89 sm_90 "-L{tmp_path}"',
+            "nvcc": f'release {version}, sm_60 sm_70 sm_75 sm_80 sm_86 sm_89 sm_90 "-L{tmp_path}"',
             "nvidia-smi": cards,
         }
         for name, output in outputs.items():
@@ -64,9 +96,10 @@ def toolkit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "architectures"),
     [
-        ({}, "sm_75,compute_75"),
-        ({"cards": "9.0\n8.6\n9.0"}, "sm_86,sm_90,compute_90"),
-        ({"TF_NORMOPS_CUDA_ARCHS": "release"}, "sm_75,sm_80,sm_86,sm_89,sm_90,compute_90"),
+        ({}, "sm_70,compute_70"),
+        ({"cards": "H100, 9.0\nA10, 8.6\nH100, 9.0"}, "sm_86,sm_90,compute_90"),
+        ({"cards": "B200, 10.0"}, "sm_90,compute_90"),
+        ({"TF_NORMOPS_CUDA_ARCHS": "release"}, "sm_70,sm_80,sm_86,sm_90,compute_90"),
         ({"TF_NORMOPS_CUDA_ARCHS": "80"}, "sm_80,compute_80"),
         ({"TF_NORMOPS_CUDA": "0"}, None),
         ({"version": "11.8"}, None),
@@ -82,10 +115,16 @@ def test_cuda_architectures(toolkit, options, architectures):
     [
         ({"version": "11.8", "TF_NORMOPS_CUDA": "1"}, "is not version 12 or 13"),
         ({"TF_NORMOPS_CUDA": "yes"}, "must be 0, 1 or unset"),
-        ({"TF_NORMOPS_CUDA_ARCHS": "8.0"}, "nvcc knows only"),
+        ({"TF_NORMOPS_CUDA_ARCHS": "8.0"}, r"only for \[70, "),
     ],
 )
 def test_cuda_settings_that_cannot_be_met(toolkit, options, message):
     toolkit(**options)
     with pytest.raises(SystemExit, match=message):
         cuda_settings()
+
+
+def test_a_card_that_is_too_old_is_named_and_left_out(toolkit, capsys):
+    toolkit(cards="Tesla P100, 6.0\nTesla T4, 7.5", TF_NORMOPS_CUDA="1")
+    assert cuda_settings()["NORMOPS_CUDA_ARCHITECTURES"] == "sm_75,compute_75"
+    assert "leaving out the Tesla P100" in capsys.readouterr().out

@@ -1,9 +1,7 @@
 """The stock-op forms: what they compute, when they are used, and what can be exported."""
 
-import functools
 import re
 import threading
-import warnings
 
 import keras
 import numpy as np
@@ -14,8 +12,6 @@ from op_table import custom_ops, every_op, model_of_every_layer
 from reference import DTYPES, MODES, normal, with_outliers
 
 import tf_normops
-from tf_normops._runtime import devices as kernel_devices
-from tf_normops._runtime import library
 from tf_normops._runtime.library import ops
 
 
@@ -97,31 +93,6 @@ def test_portable_holds_for_its_own_thread_only():
         thread.start()
         thread.join()
     assert found == [{"Normops>L2Normalize"}]
-
-
-@pytest.mark.parametrize(
-    ("device", "architectures", "falls_back"),
-    [("GPU", [], True), ("TPU", ["sm_90"], True), ("GPU", ["sm_90"], False)],
-)
-def test_a_device_without_kernels(monkeypatch, device, architectures, falls_back):
-    model = model_of_every_layer()
-    model.compile("sgd", "mse", jit_compile=True)
-    devices = [*tf.config.list_logical_devices(), tf.config.LogicalDevice("/pretend", device)]
-    monkeypatch.setattr(tf.config, "list_logical_devices", lambda *_: devices)
-    monkeypatch.setattr(library, "build_info", lambda: {"cuda_architectures": architectures})
-    forgetful = functools.cache(kernel_devices._every_accelerator_has_kernel.__wrapped__)
-    monkeypatch.setattr(kernel_devices, "_every_accelerator_has_kernel", forgetful)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        history = model.fit(normal((8, 4, 3), "float32"), np.zeros(8), epochs=2, verbose=0).history
-        concrete = tf.function(model).get_concrete_function(tf.TensorSpec((2, 4, 3)))
-    assert history["loss"][1] < history["loss"][0]
-    assert bool(custom_ops(concrete)) != falls_back
-    assert sum(f"no kernels for the {device}" in str(w.message) for w in caught) == falls_back
-    # An op that has a CPU kernel alone must not draw the batch off the device.
-    mining = tf.function(lambda x: tf_normops.losses.triplet_hard_loss([0, 0, 1], x))
-    found = custom_ops(mining.get_concrete_function(tf.TensorSpec((3, 2))))
-    assert found == (set() if falls_back else {"Normops>PairwiseDistance"})
 
 
 def model_of_the_pairwise_functions():

@@ -15,19 +15,15 @@ SANITIZERS = [
     copts = COPTS + SIMD_COPTS + SANITIZERS + flags + [
         "-O1",
         "-UNDEBUG",
-        "-fvisibility=default",
         # Checks as calls, which compile much faster than inline ones.
         "--param=asan-instrumentation-with-call-threshold=0",
     ],
     linkopts = SANITIZERS,
     linkshared = True,
-    local_defines = [
-        "HWY_COMPILE_ONLY_STATIC",
-        "HWY_HEADER_ONLY",
-    ],
+    local_defines = ["HWY_COMPILE_ONLY_STATIC"],
     deps = [
         "//tests/support:backend_api",
-        "@tensorflow//:highway_headers",
+        "@highway",
     ],
 ) for target, flags in {
     "SSE2": [],
@@ -40,4 +36,21 @@ SANITIZERS = [
         "-maes",
     ],
     "AVX3": ["-march=skylake-avx512"],
+    "AVX3_DL": ["-march=icelake-server"],
+    "NEON_WITHOUT_AES": [],
 }.items()]
+
+# The back ends as they are shipped, in a program that an emulator of another processor can run.
+cc_binary(
+    name = "backend_server",
+    srcs = [
+        "backend_server.cc",
+        "c_api.cc",
+    ],
+    copts = COPTS,
+    linkopts = ["-rdynamic"],
+    deps = [
+        "//cc:backends",
+        "//tests/support:backend_api",
+    ],
+)

@@ -1,5 +1,5 @@
 // A C interface to cc/cpu, for ctypes.
-#include <xmmintrin.h>
+#include <fenv.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -12,17 +12,27 @@
 #include "cc/cpu/backend.h"
 #include "tests/support/backend_api.h"
 
+// As TensorFlow does. New threads inherit it.
+static void FlushSubnormals(fenv_t mode) {
+#ifdef __aarch64__
+  mode.__fpcr |= 1 << 24;
+#else
+  mode.__mxcsr |= 0x8040;
+#endif
+  fesetenv(&mode);
+}
+
 // Calls take one thread and seven in turn, so each check's two runs must agree across that too.
 template <class Args>
 const char* RunBackend(const Args& args, void*, Allocate) {
   static int calls = 0;
-  constexpr unsigned kFlushSubnormals = 0x8040;  // as TensorFlow does; new threads inherit it
-  const unsigned mode = _mm_getcsr();
-  _mm_setcsr(mode | kFlushSubnormals);
+  fenv_t mode;
+  fegetenv(&mode);
+  FlushSubnormals(mode);
   std::vector<std::thread> helpers;
   normops::cpu::Run(args, {++calls % 2 ? 1 : 7, [&](auto task) { helpers.emplace_back(task); }});
   for (std::thread& helper : helpers) helper.join();
-  _mm_setcsr(mode);
+  fesetenv(&mode);
   return nullptr;
 }
 
@@ -45,7 +55,5 @@ const char* device_copy(void* to, const void* from, size_t bytes) {
   std::memcpy(to, from, bytes);
   return nullptr;
 }
-
-const char* simd_target() { return normops::cpu::SimdTarget(); }
 
 }  // extern "C"

@@ -12,7 +12,8 @@ import ctypes, numpy as np
 from backend_checks import LIBRARY
 from binding import normalization_fields
 
-print(ctypes.CFUNCTYPE(ctypes.c_char_p)(("simd_target", LIBRARY._library))().decode(), flush=True)
+target = ctypes.CFUNCTYPE(ctypes.c_char_p)(("tf_normops_simd_target", LIBRARY._library))
+print(target().decode(), flush=True)
 x, y = (LIBRARY.upload(np.ones(size), "float32") for size in (99, 100))
 LIBRARY.run("normalize", **normalization_fields("float32", (1, 100, 1), 0, "max_norm"), x=x, y=y)
 """

@@ -1,16 +1,22 @@
 """Runs a back end on buffers of exactly the right size, and holds it to the reference.
 
 NORMOPS_BACKEND_LIBRARY names the build: CUDA on a GPU or the emulator, or sanitized CPU kernels.
+NORMOPS_BACKEND_SERVER is instead the command of a server.
 """
 
 import os
+import shlex
 
 import numpy as np
 import reference
 from binding import Library, distance_fields, normalization_fields, point_fields
 from reference import METRICS, compute_dtype, normal, stored
+from remote_library import RemoteLibrary
 
-LIBRARY = Library(os.environ["NORMOPS_BACKEND_LIBRARY"])
+if server := os.environ.get("NORMOPS_BACKEND_SERVER"):
+    LIBRARY = RemoteLibrary(shlex.split(server))
+else:
+    LIBRARY = Library(os.environ["NORMOPS_BACKEND_LIBRARY"])
 EMULATOR = LIBRARY.emulator
 
 

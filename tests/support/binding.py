@@ -138,13 +138,16 @@ class Library:
         while self._allocations:
             self.call("device_free", self._allocations.pop())
 
-    def copy(self, to, source, size):
-        self.call("device_copy", c_void_p(to), c_void_p(source), c_size_t(size))
+    def write(self, address, array):
+        self.call("device_copy", c_void_p(address), array.ctypes, c_size_t(array.nbytes))
+
+    def read(self, address, array):
+        self.call("device_copy", array.ctypes, c_void_p(address), c_size_t(array.nbytes))
 
     def upload_bytes(self, array, skip=0):
         """Copies `array` to the end of an allocation that is `skip` elements longer."""
         address = self.allocate(array.nbytes + skip * array.itemsize) + skip * array.itemsize
-        self.copy(address, array.ctypes.data, array.nbytes)
+        self.write(address, array)
         return address
 
     def upload(self, values, dtype, skip=0):
@@ -157,5 +160,5 @@ class Library:
 
     def download(self, address, shape, dtype):
         array = np.empty(shape, np.uint16 if dtype == "bfloat16" else dtype)
-        self.copy(array.ctypes.data, address, array.nbytes)
+        self.read(address, array)
         return (array.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else array

@@ -1,6 +1,5 @@
 """Runs the public functions forward and backward, and holds the results to the reference."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import tensorflow as tf
 from reference import compute_dtype, normal, stored
 
 import tf_normops
+from tf_normops._runtime import library
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -133,7 +133,7 @@ def check_cosine(x, y, dtype, axis=-1, epsilon=1e-12, run=eagerly):
 
 def run_python(code, *arguments, **environment):
     """Runs `code` in a new process, and returns what it prints."""
-    paths = os.pathsep.join(map(str, [ROOT, *(ROOT / "tests").glob("*/")]))
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", *(ROOT / "tests").glob("*/")]))
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | environment,
@@ -159,4 +159,4 @@ def peak_megabytes(setup, code):
 
 def counter(name):
     """One of cc/cpu/base/counters.h."""
-    return ctypes.CDLL(str(ROOT / "tf_normops/libtf_normops.so"))[f"tf_normops_{name}"]()
+    return library.functions[f"tf_normops_{name}"]()

@@ -7,6 +7,8 @@ _FLAGS = {
     "SSE4": {"sse4_2", "aes", "pclmulqdq"},
     "AVX2": {"avx2", "fma", "f16c", "bmi2"},
     "AVX3": {"avx512f", "avx512vl", "avx512dq", "avx512bw"},
+    "AVX3_DL": {"avx512_vnni", "avx512_vbmi2", "avx512_bitalg", "vaes", "gfni"},
+    "NEON_WITHOUT_AES": {"asimd"},
 }
 
 

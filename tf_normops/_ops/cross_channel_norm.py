@@ -8,8 +8,9 @@ import tensorflow as tf
 from tf_normops._ops import arguments
 from tf_normops._ops.arguments import COMPUTE_DTYPES
 from tf_normops._ops.l2_normalize import is_routine, unit_and_norm
+from tf_normops._runtime.devices import eager_floats
 from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import attrs_of, eager_floats, requested, unconverted
+from tf_normops._runtime.private_api import attrs_of, requested, unconverted
 
 
 @unconverted

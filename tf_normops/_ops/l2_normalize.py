@@ -9,9 +9,10 @@ import tensorflow as tf
 from tf_normops._ops import arguments
 from tf_normops._ops.arguments import COMPUTE_DTYPES, EPSILON_MODES, in_compute_type
 from tf_normops._runtime.batching import every_input
+from tf_normops._runtime.devices import eager_floats
 from tf_normops._runtime.op import Op, Tensors, gradient_op
 from tf_normops._runtime.portable import in_portable_scope
-from tf_normops._runtime.private_api import attrs_of, eager_floats, unconverted
+from tf_normops._runtime.private_api import attrs_of, unconverted
 
 Axes: TypeAlias = list[int] | tf.Tensor | None
 

@@ -11,10 +11,8 @@ from tf_normops._ops.l2_normalize import unit_and_norm
 
 def root(squares: tf.Tensor) -> tf.Tensor:
     """The square root, with every derivative 0 at 0."""
-    zero = squares <= 0
-    return tf.where(
-        zero, tf.zeros_like(squares), tf.sqrt(tf.where(zero, tf.ones_like(squares), squares))
-    )
+    zero, dtype = squares <= 0, squares.dtype
+    return tf.where(zero, tf.zeros([], dtype), tf.sqrt(tf.where(zero, tf.ones([], dtype), squares)))
 
 
 class Metric(NamedTuple):

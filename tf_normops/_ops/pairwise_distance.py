@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_normops._ops import arguments
 from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
 from tf_normops._ops.broadcast import broadcast_except
+from tf_normops._ops.expansion import pairwise_squares
 from tf_normops._ops.l2_normalize import L2_NORMALIZE, L2_NORMALIZE_GRAD, unit_and_norm
 from tf_normops._ops.metrics import DISTANCES, check_metric
 from tf_normops._runtime.batching import every_input
@@ -19,9 +20,6 @@ from tf_normops._runtime.private_api import requested, unconverted
 
 # From the points of both sides and the weights, to the pull on side 0 or 1.
 Pull = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, int], tf.Tensor]
-
-# Coordinates in a block of the stock form's differences; more where the graph would grow too large.
-BLOCK_LENGTH, _MAX_BLOCKS = 8, 64
 
 
 def _broken_rule(x: Iterable[int | None], y: Iterable[int | None]) -> str | None:
@@ -95,39 +93,14 @@ def pairwise_distance(
     return tf.cast(distances, x.dtype)
 
 
-def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """Takes the differences in blocks of coordinates, where their number is known."""
-    length = x.shape[-1] if x.shape.rank else None
-    sides = [[x], [y]]
-    if length and length > BLOCK_LENGTH:
-        size = max(BLOCK_LENGTH, -(-length // _MAX_BLOCKS))
-        sides = [_equal_blocks(side, length, size) for side in (x, y)]
-    total = None
-    for x_block, y_block in zip(*sides, strict=True):
-        # One after another, or the executor would compute all of them at once.
-        with tf.control_dependencies([] if total is None else [total]):
-            squares = tf.math.squared_difference(
-                tf.expand_dims(x_block, -2), tf.expand_dims(y_block, -3)
-            )
-        total = squares if total is None else tf.add_n([total, squares])
-    return tf.reduce_sum(total, -1)
-
-
-def _equal_blocks(x: tf.Tensor, length: int, size: int) -> list[tf.Tensor]:
-    if missing := -length % size:
-        x = tf.concat([x, tf.zeros_like(x[..., :missing])], -1)
-    return list(tf.split(x, (length + missing) // size, -1))
-
-
-def stock_distances(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
-    """In the compute type."""
+def _stock_distances(x: tf.Tensor, y: tf.Tensor, *, metric: str, Tout: tf.DType) -> Tensors:
+    sides = [in_compute_type(side) for side in ([x] if x is y else [x, y])]
     from_squares = DISTANCES[metric].from_squares
     if not DISTANCES[metric].on_directions:
-        return from_squares(_pairwise_squares(in_compute_type(x), in_compute_type(y)))
-    (u, x_norm), (v, y_norm) = (unit_and_norm(side, -1, 0.0, "max_norm") for side in (x, y))
-    zero = (x_norm <= 0) | tf.expand_dims(y_norm[..., 0] <= 0, -2)
-    distances = from_squares(_pairwise_squares(u, v))
-    return tf.where(zero, tf.ones_like(distances), distances)
+        return [from_squares(pairwise_squares(sides[0], sides[-1]))]
+    units, norms = zip(*(unit_and_norm(side, -1, 0.0, "max_norm") for side in sides), strict=True)
+    zero = (norms[0] <= 0) | tf.expand_dims(norms[-1][..., 0] <= 0, -2)
+    return [tf.where(zero, tf.ones([], Tout), from_squares(pairwise_squares(units[0], units[-1])))]
 
 
 def _stock_pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> Tensors:
@@ -174,7 +147,7 @@ def _gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
 PAIRWISE_DISTANCE = Op(
     "PairwiseDistance",
     ("metric", "Tout"),
-    lambda x, y, *, metric, Tout: [stock_distances(x, y, metric)],
+    _stock_distances,
     _gradient,
     batched_inputs=every_input,
 )

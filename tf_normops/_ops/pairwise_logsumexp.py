@@ -10,7 +10,7 @@ from tf_normops._ops import arguments
 from tf_normops._ops.arguments import in_compute_type, size, with_shape
 from tf_normops._ops.pairwise_distance import point_matrices
 from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op
-from tf_normops._runtime.private_api import attrs_of, unconverted
+from tf_normops._runtime.private_api import attrs_of, unconverted, unrecorded
 
 # Logits in a block of the stock form; more only where y itself is larger than that.
 _BLOCK_LOGITS = 2**22
@@ -154,20 +154,17 @@ def _recomputed(*inputs: tf.Tensor, by_columns: bool) -> Tensors:
     That sum is 1, so it is never computed; but its derivatives, of every order, are the result's.
     """
     x, y, bias, x_ids, y_ids, counted = inputs
-    fixed_y, fixed_bias = tf.stop_gradient(y), tf.stop_gradient(bias)
 
     def add_values(block: Tensors, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
         x, x_ids, counted = block
-        rows, columns = _stored(
-            x, fixed_y, fixed_bias, x_ids, y_ids, counted, by_columns=by_columns
-        )
+        rows, columns = _stored(x, y, bias, x_ids, y_ids, counted, by_columns=by_columns)
         return rows, [safe_logsumexp(tf.stack([totals[0], columns]), 0)]
 
     none = tf.fill([size(y) if by_columns else 0], tf.constant(-math.inf, y.dtype))
-    rows, (columns,) = _over_blocks(
-        add_values, [tf.stop_gradient(x), x_ids, counted], fixed_y, [none]
-    )
-    rows, columns = tf.stop_gradient(with_shape(rows, x.shape[:1])), tf.stop_gradient(columns)
+    with unrecorded():
+        by_row, (by_column,) = _over_blocks(add_values, [x, x_ids, counted], y, [none])
+    values = with_shape(by_row, x.shape[:1]), by_column
+    rows, columns = map(tf.stop_gradient, values)
 
     @tf.custom_gradient
     def sums(x: tf.Tensor, y: tf.Tensor, bias: tf.Tensor) -> Any:
@@ -191,7 +188,9 @@ def _recomputed(*inputs: tf.Tensor, by_columns: bool) -> Tensors:
             )
             return [with_shape(dx, x.shape), *totals]
 
-        return [tf.ones_like(rows), tf.ones_like(columns)], unconverted(gradient)
+        # tf.vectorized_map drops a custom gradient, and then differentiates this, through the loop.
+        ones = [tf.exp(v - tf.stop_gradient(v)) for v in map(_finite_shift, values)]
+        return ones, unconverted(gradient)
 
     row_sums, column_sums = sums(x, y, bias)
     return rows + tf.math.log(row_sums), columns + tf.math.log(column_sums)

@@ -9,8 +9,9 @@ import tensorflow as tf
 from tf_normops._ops import arguments
 from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
 from tf_normops._ops.metrics import root
+from tf_normops._runtime.devices import eager_floats
 from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import eager_floats, requested, unconverted
+from tf_normops._runtime.private_api import requested, unconverted
 
 
 @unconverted

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_normops._ops.arguments import in_compute_type, size, with_shape
 from tf_normops._ops.l2_normalize import unit_and_norm
+from tf_normops._ops.loops import least, most, rare_loop
 from tf_normops._ops.metrics import between_rows
 
 # Elements in the largest tensor for a block of queries.
@@ -80,25 +81,6 @@ _SCORINGS = {
 }
 
 
-def _least(a: Any, b: Any) -> Any:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
-
-
-def _most(a: Any, b: Any) -> Any:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
-
-
-def _rare_loop(
-    goes_on: Callable[..., tf.Tensor], body: Callable[..., Any], start: tuple[tf.Tensor, tf.Tensor]
-) -> tf.Tensor:
-    """The first variable's last value. ONNX Runtime copies the keys for a loop that never runs."""
-    return tf.cond(
-        goes_on(*start),
-        lambda: tf.while_loop(goes_on, body, start, parallel_iterations=1)[0],
-        lambda: start[0],
-    )
-
-
 class _Bans(NamedTuple):
     """What each query of a block must not be given."""
 
@@ -119,7 +101,7 @@ class ShortlistSearch:
         """Among the first `count` keys, of which there is room for one at least."""
         self._keys = keys = in_compute_type(tf.stop_gradient(keys))
         self._count, self._ids, self._metric = tf.cast(count, tf.int32), ids, metric
-        self._k, self._found = k, _least(k, size(keys))
+        self._k, self._found = k, least(k, size(keys))
         self._scoring = _SCORINGS[metric]
         squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
         self._gain = self._scoring.gain and self._scoring.gain(squares)
@@ -131,9 +113,9 @@ class ShortlistSearch:
     def indices(self, queries: tf.Tensor, exclude: tf.Tensor, exclude_self: bool) -> tf.Tensor:
         """`(N, k)`, in int32, and -1 where a place cannot be filled."""
         queries, total = in_compute_type(tf.stop_gradient(queries)), size(queries)
-        listed = _least(self._k + self._k // 4 + size(exclude, 1) + 16, size(self._keys))
-        widest = _most(size(self._keys), listed * (size(queries, 1) + size(exclude, 1)))
-        rows = _least(_most(_BLOCK_ELEMENTS // widest, 1), total)
+        listed = least(self._k + self._k // 4 + size(exclude, 1) + 16, size(self._keys))
+        widest = most(size(self._keys), listed * (size(queries, 1) + size(exclude, 1)))
+        rows = least(most(_BLOCK_ELEMENTS // widest, 1), total)
 
         def block(first: Any) -> tf.Tensor:
             places = tf.minimum(first + tf.range(rows), total - 1)
@@ -153,7 +135,7 @@ class ShortlistSearch:
                 return with_shape(joined, found.shape), first + rows
 
             start = tf.gather(found, tf.minimum(every, rows - 1)), tf.convert_to_tensor(rows)
-            found = _rare_loop(lambda _, first: first < total, add_block, start)
+            found = rare_loop(lambda _, first: first < total, add_block, start)
         found = tf.pad(found + 1, [[0, 0], [0, self._k - self._found]]) - 1
         return with_shape(found, [queries.shape[0], self._k if isinstance(self._k, int) else None])
 
@@ -198,7 +180,7 @@ class ShortlistSearch:
         def any_left(_: tf.Tensor, unsure: tf.Tensor) -> tf.Tensor:
             return tf.reduce_sum(unsure) > 0
 
-        return _rare_loop(any_left, one_query, (found, unsure))
+        return rare_loop(any_left, one_query, (found, unsure))
 
     def _rank(
         self, distances: tf.Tensor, indices: tf.Tensor, bans: _Bans

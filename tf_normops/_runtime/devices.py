@@ -3,37 +3,64 @@
 import functools
 import warnings
 
+import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime import library
+from tf_normops._runtime import library, remedies
 from tf_normops._runtime.portable import in_portable_scope
-from tf_normops._runtime.private_api import eager_scope_is_cpu
+from tf_normops._runtime.private_api import eager_mode, eager_scope_is_cpu, eager_tensor_facts
 
 
-def kernel_can_run(devices: tuple[str, ...]) -> bool:
+def kernel_can_run(devices: tuple[str, ...] = ("CPU", "GPU")) -> bool:
     """For an op that has a kernel on these kinds of device."""
-    if in_portable_scope():
+    if library.ops is None or in_portable_scope():
         return False
-    # Eagerly, an op whose GPU kernel was not built moves to the CPU. One that has none by design
-    # must not, since its stock form is faster there. A trace may be compiled by XLA, where no op
-    # can move, and does not yet know where it will run.
-    if tf.executing_eagerly() and ("GPU" in devices or eager_scope_is_cpu()):
-        return True
-    return _every_accelerator_has_kernel(devices)
+    # An op that an accelerator cannot run would draw its tensors off that device, and under XLA
+    # would fail. A trace does not yet know where it will run.
+    return _every_accelerator_has_kernel(devices) or eager_scope_is_cpu()
+
+
+def eager_floats(value: object) -> tuple[tf.DType, tuple[int, ...]] | None:
+    """The dtype and shape of a float tensor that a kernel would run on at once, or else None."""
+    facts = eager_tensor_facts(value)
+    return facts if facts and kernel_can_run() else None
 
 
 @functools.cache
 def _every_accelerator_has_kernel(devices: tuple[str, ...]) -> bool:
-    kinds = {device.device_type for device in tf.config.list_logical_devices()}
-    for kind in sorted(kind for kind in kinds - {"CPU"} if not kind.startswith("XLA_")):
-        if kind in devices and library.build_info()["cuda_architectures"]:
-            continue
-        if "GPU" in devices:
-            remedy = " To get them, reinstall where nvcc 12 or 13 is on PATH." * (kind == "GPU")
+    accelerators = [
+        device
+        for device in tf.config.list_logical_devices()
+        if not device.device_type.startswith(("CPU", "XLA_"))
+    ]
+    if devices == ("CPU",):
+        return not accelerators  # by design, and so without a warning
+    for device in accelerators:
+        if problem := problem_on(device):
             warnings.warn(
-                f"This build of tf_normops has no kernels for the {kind}, so traced functions use "
-                f"its slower stock-op forms.{remedy}",
+                f"tf_normops runs on its slower stock-op forms on {device.name}, because {problem}",
                 stacklevel=1,
             )
-        return False
+            return False
     return True
+
+
+def problem_on(device: tf.config.LogicalDevice) -> str | None:
+    """Why the loaded kernels cannot run on this accelerator, if they cannot."""
+    if device.device_type != "GPU":
+        return f"it has no kernels for a {device.device_type}."
+    remedy = remedies.rebuild("an nvcc 12 that is no newer than the driver")
+    if not library.build_info()["cuda_architectures"]:
+        return f"it was built without CUDA. {remedy}"
+    # An old driver and a card that the build lacks both show at the first launch, and spoil nothing
+    # of TensorFlow's, since the library has its own CUDA runtime.
+    try:
+        with eager_mode(), tf.device(device.name):
+            unit = library.ops.normops_l2_normalize([3.0, 4.0], -1, 1, "0", "max_norm", [])[
+                0
+            ].numpy()
+    except tf.errors.OpError as error:
+        return f"a trial launch failed ({error.message}). {remedy}"
+    if not np.allclose(unit, [0.6, 0.8]):
+        return f"a trial launch gave {unit} for [0.6 0.8]. {remedy}"
+    return None

@@ -1,35 +1,50 @@
-"""Loads the compiled library, once it is known to fit the installed TensorFlow."""
+"""Loads the compiled library, if there is one that fits the installed TensorFlow."""
 
 import ctypes
-import sys
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._runtime import interrupts
-from tf_normops._version import SUPPORTED_TENSORFLOW
+from tf_normops._runtime import interrupts, remedies
+from tf_normops._version import library_name
 
-_PATH = Path(__file__).parents[1] / "libtf_normops.so"
-
-if not tf.__version__.startswith(SUPPORTED_TENSORFLOW + "."):
-    raise ImportError(
-        f"tf_normops was built for TensorFlow {SUPPORTED_TENSORFLOW}, but TensorFlow "
-        f"{tf.__version__} is installed. To fix this, run: "
-        f"{sys.executable} -m pip install 'tensorflow=={SUPPORTED_TENSORFLOW}.*'"
-    )
-if not _PATH.exists():
-    raise ImportError(
-        f"tf_normops has no compiled library at {_PATH}. This is a source checkout: run "
-        "`make build` in it, or `pip install .` and import the package from another directory."
-    )
-
-ops = tf.load_op_library(str(_PATH))
-interrupts.enable(ctypes.CDLL(str(_PATH)))
+_PATH = Path(__file__).parents[1] / library_name(tf.__version__)
 
 
-def _ask(symbol: str) -> str:
-    function = ctypes.CDLL(str(_PATH))[symbol]
+def _load() -> Any:
+    """The module of raw ops, or None."""
+    switch = os.environ.get("TF_NORMOPS_KERNELS", "")
+    if switch not in ("", "0", "1"):
+        raise ValueError(f"TF_NORMOPS_KERNELS is {switch!r}, but must be 0, 1 or unset")
+    if switch == "0":
+        return None
+    if not _PATH.exists():
+        problem = remedies.for_missing_library(tf.__version__)
+    else:
+        try:
+            return tf.load_op_library(str(_PATH))
+        except tf.errors.NotFoundError as error:
+            # The system's loader refuses it before any of its code has run.
+            problem = f"{_PATH.name} cannot be loaded ({error.message}). {remedies.rebuild()}"
+    if switch == "1":
+        raise ImportError(f"TF_NORMOPS_KERNELS is 1, but {problem}")
+    warnings.warn(f"tf_normops runs on its slower stock-op forms, because {problem}", stacklevel=1)
+    return None
+
+
+ops = _load()
+functions = None if ops is None else ctypes.CDLL(str(_PATH))
+if functions is not None:
+    interrupts.enable(functions)
+
+
+def _ask(symbol: str) -> str | None:
+    if functions is None:
+        return None
+    function = functions[symbol]
     function.restype = ctypes.c_char_p
     return str(function().decode())
 
@@ -38,14 +53,18 @@ def build_info() -> dict[str, Any]:
     """Describes the compiled library.
 
     Returns:
-        A dict with `tensorflow_version` (the one built against), `simd_target` (the instruction set
-        in use on this machine) and `cuda_architectures` (a list, empty without CUDA).
+        A dict with `kernels` (whether they are loaded), `tensorflow_version` (the one built
+        against), `simd_target` (the instruction set in use on this machine) and
+        `cuda_architectures` (a list, empty without CUDA). Without kernels, the second and third are
+        None.
 
-    >>> tf_normops.build_info()["tensorflow_version"] == tf.__version__
-    True
+    >>> sorted(tf_normops.build_info())
+    ['cuda_architectures', 'kernels', 'simd_target', 'tensorflow_version']
     """
+    architectures = _ask("tf_normops_cuda_architectures")
     return {
+        "kernels": ops is not None,
         "tensorflow_version": _ask("tf_normops_tensorflow_version"),
         "simd_target": _ask("tf_normops_simd_target"),
-        "cuda_architectures": _ask("tf_normops_cuda_architectures").replace(",", " ").split(),
+        "cuda_architectures": architectures.split(",") if architectures else [],
     }

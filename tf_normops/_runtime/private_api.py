@@ -5,10 +5,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl.api import autograph_artifact
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import EagerTensor
-
-from tf_normops._runtime.portable import in_portable_scope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,11 +15,18 @@ _FLOAT_DTYPES = {
 }
 
 
-def eager_floats(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
-    """The dtype and shape of a float tensor that a kernel would run on at once, or else None."""
+# A scope in which ops run at once, even while a function is being traced.
+eager_mode = context.eager_mode
+# A scope for the forward part of a custom gradient. A tape would otherwise keep its tensors, and
+# differentiate its loops beforehand.
+unrecorded = record.stop_recording
+
+
+def eager_tensor_facts(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
+    """The dtype and shape of a float tensor that an op would run on at once, or else None."""
     if type(value) is EagerTensor and context._context.executing_eagerly():
         dtype = _FLOAT_DTYPES.get(value._datatype_enum())
-        if dtype is not None and not in_portable_scope():
+        if dtype is not None:
             return dtype, value._shape_tuple()
     return None
 
@@ -48,5 +53,5 @@ def requested(op: tf.Operation, *inputs: int) -> list[int]:
 
 
 def eager_scope_is_cpu() -> bool:
-    """Whether eager ops are running inside `with tf.device("CPU")`."""
-    return bool(context.context().device_spec.device_type == "CPU")
+    """Whether ops are running eagerly, inside `with tf.device("CPU")`."""
+    return bool(tf.executing_eagerly() and context.context().device_spec.device_type == "CPU")

@@ -11,6 +11,7 @@ from tf_normops._ops.arguments import COMPUTE_DTYPES
 from tf_normops._ops.metrics import SEARCH_METRICS, check_metric
 from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, SEARCH, Keys, exclusions, search
 from tf_normops._ops.shortlist import key_squares
+from tf_normops._runtime import library
 from tf_normops._runtime.devices import kernel_can_run
 from tf_normops._runtime.portable import in_portable_scope
 from tf_normops.layers._base import Layer, Shape, register
@@ -168,8 +169,11 @@ class NearestNeighbors(Layer):
 
     def _columns(self, keys: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
         """What those variables hold for these keys."""
-        with tf.device("CPU"):
-            codes = ENCODE_KEYS.raw(keys, self._centre, self.metric)
+        if library.ops is None:  # then nothing reads them
+            codes = tf.zeros([len(keys), 0], tf.uint8)
+        else:
+            with tf.device("CPU"):
+                codes = ENCODE_KEYS.raw(keys, self._centre, self.metric)
         return [keys, ids, codes, key_squares(keys, self.metric)]
 
     def _centre_of(self, keys: tf.Tensor) -> tf.Tensor:

@@ -19,9 +19,11 @@ namespace {
 
 // Without codes made beforehand, a few queries are faster to compare than the keys are to encode.
 // And the screen rules out little until many times k keys have been seen.
+// Plain NEON needs more instructions to multiply bytes than floats, so there it only saves reading.
 bool Screens(const SearchArgs& args) {
-  return HasCodes(args.dtype, args.length) &&
-         (args.codes || args.x_rows > 2 * Screen::kFewQueries) && args.y_rows >= 2048 &&
+  const bool few = args.x_rows <= 2 * Screen::kFewQueries;
+  const bool pays = few ? args.codes != nullptr : HWY_ARCH_X86;
+  return pays && HasCodes(args.dtype, args.length) && args.y_rows >= 2048 &&
          args.y_rows / 128 >= args.k;
 }
 

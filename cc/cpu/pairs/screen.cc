@@ -1,8 +1,10 @@
 // The products of the screen, which screen.h explains.
 
 // This file alone gains from AVX3_DL, the target with VNNI.
+#ifdef NORMOPS_UNUSED_TARGETS
 #undef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#define HWY_DISABLED_TARGETS NORMOPS_UNUSED_TARGETS
+#endif
 
 #include <algorithm>
 #include <cmath>
@@ -30,8 +32,8 @@ constexpr hn::Repartition<uint8_t, Tag<float>> key_bytes;
 using Sums = hn::Vec<decltype(d32)>;
 constexpr int64_t L = kLanes<float>;
 
-// A *quad* is four coordinates. With VNNI, and on Arm, one instruction adds a quad's products to a
-// lane.
+// A *quad* is four coordinates. With VNNI, one instruction adds a quad's products to a lane. Off
+// x86, Highway does that in whatever way the target allows.
 constexpr bool kHasQuadProducts = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
 constexpr int kChunkQuads = kCodeChunk / 4;
 

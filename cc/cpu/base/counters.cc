@@ -1,0 +1,4 @@
+#include "cc/cpu/base/counters.h"
+
+extern "C" int64_t tf_normops_streamed_tasks() { return normops::cpu::streamed_tasks; }
+extern "C" int64_t tf_normops_screened_tasks() { return normops::cpu::screened_tasks; }

@@ -1,0 +1,129 @@
+"""Takes by differences the pairs that a mask picks, in stock ops and bounded memory.
+
+Each round takes some of the rows that have such pairs left, and the next few pairs of each. So the
+time follows the number of pairs, while every shape is one that XLA can work out.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._ops.arguments import size, with_shape
+from tf_normops._ops.loops import least, most, rare_loop
+from tf_normops._runtime.op import Tensors
+
+# Entries of the mask that a round looks through. It takes about as many differences.
+_ROUND = 2**18
+
+
+class _Round(NamedTuple):
+    """R rows by K pairs. Where a row has fewer left, other pairs fill its places."""
+
+    rows: tf.Tensor  # of x
+    columns: tf.Tensor
+    others: tf.Tensor  # the rows of y
+    picked: tf.Tensor  # 1 for a pair of the mask, and 0 for filling
+    differences: tf.Tensor
+
+    def entries(self) -> tf.Tensor:
+        return tf.stack([self.rows[:, None] + tf.zeros_like(self.columns), self.columns], -1)
+
+
+def _matrix(stack: tf.Tensor) -> tf.Tensor:
+    if stack.shape.rank == 2:
+        return stack
+    return tf.reshape(stack, [size(stack) * size(stack, 1), size(stack, 2)])
+
+
+def _shaped_like(tensor: tf.Tensor, model: tf.Tensor) -> tf.Tensor:
+    if model.shape.rank != tensor.shape.rank:
+        tensor = tf.reshape(tensor, tf.shape(model))
+    return with_shape(tensor, model.shape)
+
+
+def _in_rounds(
+    x: tf.Tensor,
+    y: tf.Tensor,
+    mask: tf.Tensor,
+    update: Callable[[_Round, Tensors], Tensors],
+    start: Tensors,
+) -> Tensors:
+    set_rows, width = most(size(x, -2), 1), size(mask, -1)
+    x, y, mask = map(_matrix, (x, y, mask))
+    pairs = least(width // most(size(x, 1), 1) + 1, width)
+    height = least(_ROUND // most(pairs * size(x, 1), most(width, 1)) + 1, size(x))
+
+    # A row's cursor is the first column that it has not been through.
+    def one_round(totals: Tensors, cursors: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        rows = tf.math.top_k(tf.cast(cursors < width, tf.float32), height).indices
+        left = tf.gather(mask, rows) & (tf.range(width) >= tf.gather(cursors, rows)[:, None])
+        picked, columns = tf.math.top_k(tf.cast(left, tf.float32), pairs)  # the first of a tie
+        others = columns + (rows // set_rows * width)[:, None]
+        differences = tf.gather(x, rows)[:, None] - tf.gather(y, others)
+        after = update(_Round(rows, columns, others, picked, differences), totals)
+        moved = tf.where(picked[:, -1] > 0, columns[:, -1] + 1, width)
+        return (
+            [with_shape(new, old.shape) for new, old in zip(after, totals, strict=True)],
+            with_shape(tf.tensor_scatter_nd_update(cursors, rows[:, None], moved), cursors.shape),
+        )
+
+    def any_left(_: Tensors, cursors: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.cast(cursors < width, tf.int32)) > 0
+
+    cursors = tf.where(tf.reduce_any(mask, 1), 0, width)
+    totals = list(map(_matrix, start))
+    loop = functools.partial(rare_loop, any_left, one_round, (totals, cursors))
+    # A round could not be compiled for an empty tensor. XLA knows the sizes, and so leaves it out.
+    smallest = least(least(size(x), size(x, 1)), width)
+    ends = (
+        loop()
+        if isinstance(smallest, int) and smallest
+        else tf.cond(smallest > 0, loop, lambda: totals)
+    )
+    return [_shaped_like(*pair) for pair in zip(tf.nest.flatten(ends), start, strict=True)]
+
+
+def _as_a_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An eager loop would copy its totals in every round."""
+    traces: dict[Any, Any] = {}
+
+    @functools.wraps(function)
+    def run(*inputs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return function(*inputs)
+        specs = tf.nest.map_structure(lambda t: tf.TensorSpec([None] * t.ndim, t.dtype), inputs)
+        if specs not in traces:
+            traces[specs] = tf.function(function, specs, autograph=False)
+        return traces[specs](*inputs)
+
+    return run
+
+
+@_as_a_graph
+def mended(x: tf.Tensor, y: tf.Tensor, squares: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The squared distances, with those of the mask made exact."""
+
+    def update(pairs: _Round, totals: Tensors) -> Tensors:
+        exact = tf.reduce_sum(pairs.differences * pairs.differences, -1)
+        return [tf.tensor_scatter_nd_update(totals[0], pairs.entries(), exact)]
+
+    return _in_rounds(x, y, mask, update, [squares])[0]
+
+
+@_as_a_graph
+def near_pulls(
+    x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor, mask: tf.Tensor, dx: tf.Tensor, dy: tf.Tensor
+) -> Tensors:
+    """Adds to dx and dy the pulls that the pairs of the mask give them."""
+
+    def update(pairs: _Round, totals: Tensors) -> Tensors:
+        found = tf.gather_nd(_matrix(weights), pairs.entries())
+        pulls = tf.where(pairs.picked > 0, found, 0)[..., None] * pairs.differences
+        return [
+            tf.tensor_scatter_nd_add(totals[0], pairs.rows[:, None], tf.reduce_sum(pulls, 1)),
+            tf.tensor_scatter_nd_add(totals[1], pairs.others[..., None], -pulls),
+        ]
+
+    return _in_rounds(x, y, mask, update, [dx, dy])

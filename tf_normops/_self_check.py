@@ -1,0 +1,116 @@
+"""Describes the installation, holds every op on every device to its stock form, and times a few."""
+
+import contextlib
+import functools
+import platform
+import timeit
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_normops
+from tf_normops import losses
+from tf_normops._runtime.devices import kernel_can_run
+from tf_normops._runtime.op import Tensors
+
+# Each takes two matrices of one shape.
+Check = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+_LENGTH = 128
+
+
+@functools.cache
+def _index() -> tf_normops.layers.NearestNeighbors:
+    with tf.init_scope():
+        index = tf_normops.layers.NearestNeighbors(3, "dot")
+        index.add(_points(2048, seed=2))
+    return index
+
+
+def _in_fours(x: tf.Tensor) -> np.ndarray:
+    return np.arange(x.shape[0]) // 4
+
+
+CHECKS: dict[str, Check] = {
+    "l2_normalize": lambda x, _: tf_normops.l2_normalize(x),
+    "cross_channel_norm": lambda x, y: tf_normops.cross_channel_norm(x, y[0]),
+    "squared_l2_distance": tf_normops.squared_l2_distance,
+    "l2_distance": tf_normops.l2_distance,
+    "cosine_similarity": tf_normops.cosine_similarity,
+    "pairwise_distance": tf_normops.pairwise_distance,
+    "nearest_neighbors": lambda x, y: tf_normops.nearest_neighbors(x, y, 3)[0],
+    "layers.NearestNeighbors": lambda x, _: _index()(x)[0],
+    "pairwise_logsumexp": lambda x, y: tf_normops.pairwise_logsumexp(x, y, 0.1),
+    "triplet_semihard_loss": lambda x, _: losses.triplet_semihard_loss(_in_fours(x), x),
+}
+_TIMED = ("cross_channel_norm", "pairwise_distance", "triplet_semihard_loss")
+
+
+def _points(rows: int, seed: int) -> tf.Tensor:
+    return tf.constant(np.random.default_rng(seed).standard_normal((rows, _LENGTH), np.float32))
+
+
+def _step(check: Check, rows: int, stock: bool = False, xla: bool = False) -> Callable[[], Tensors]:
+    """The result and its gradients, as arrays."""
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def step(x: tf.Tensor, y: tf.Tensor) -> Tensors:
+        with tf.GradientTape() as tape:
+            tape.watch([x, y])
+            result = check(x, y)
+        gradients = tape.gradient(result, [x, y], tf.cos(result), unconnected_gradients="zero")
+        return [result, *map(tf.convert_to_tensor, gradients)]
+
+    inputs = [_points(rows, seed) for seed in (0, 1)]
+    with (tf_normops.portable if stock else contextlib.nullcontext)():
+        traced = step.get_concrete_function(*inputs)
+    return lambda: [tensor.numpy() for tensor in traced(*inputs)]
+
+
+def _verdict(run: Callable[[], Tensors], expected: Tensors) -> str:
+    try:
+        pairs = zip(run(), expected, strict=True)
+    except tf.errors.OpError as error:
+        return f"FAILED ({error.message})"
+    error = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
+    return "ok" if error < 1e-3 else f"FAILED (off by {error:.1e})"
+
+
+def _milliseconds(run: Callable[[], Tensors]) -> str:
+    return f"{1e3 * min(timeit.repeat(run, number=1, repeat=10)):.2f} ms"
+
+
+def _check_device(device: str) -> bool:
+    passed = True
+    for name, check in CHECKS.items():
+        with tf.device("CPU"):
+            expected = _step(check, 32, stock=True)()
+        with tf.device(device):
+            graph, xla = (_verdict(_step(check, 32, xla=xla), expected) for xla in (False, True))
+        print(f"  {name:24} graph {graph}, XLA {xla}")
+        passed &= graph == xla == "ok"
+    with tf.device(device):
+        for name in _TIMED:
+            ours, stock = (_milliseconds(_step(CHECKS[name], 1024, s)) for s in (False, True))
+            print(f"  {name:24} 1024 x {_LENGTH} with gradients: {ours}; stock form {stock}")
+    return passed
+
+
+def report() -> bool:
+    """Prints it all, and returns whether every check passed."""
+    tf.get_logger().setLevel("ERROR")  # every check is a new trace, which TensorFlow would warn of
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    print(
+        f"tf_normops {tf_normops.__version__}, TensorFlow {tf.__version__}, Keras "
+        f"{keras.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
+    print(tf_normops.build_info())
+    for gpu in tf.config.list_physical_devices("GPU"):
+        print(gpu.name, tf.config.experimental.get_device_details(gpu))
+    passed = True
+    for device in tf.config.list_logical_devices():
+        print(f"{device.name}, by {'kernels' if kernel_can_run() else 'stock forms'}:")
+        passed &= _check_device(device.name)
+    print("All checks passed." if passed else "Some checks FAILED.")
+    return passed
