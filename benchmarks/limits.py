@@ -118,21 +118,19 @@ def new_rival(heap: str) -> Rival:
 
 
 def ratios_of_growth(cases: list[Case]) -> list[float]:
-    runners, peaks = {}, []
+    runners = {}
     for size, case in enumerate(cases):
-        peaks.append(memory(case)[0])
         arguments = stock.tensors(case)
         step = tf.function(stock.step(ours.function(case), True))
         runners[f"ours{size}"] = partial(step, *arguments)
         runners[f"copy{size}"] = partial(ours.copy, arguments[1])
     timings = interleaved(runners, 7)
-    ratios = [timings[f"{n}1"].median / timings[f"{n}0"].median for n in ("ours", "copy")]
-    return [*ratios, peaks[1] / peaks[0]]
+    return [timings[f"{n}1"].median / timings[f"{n}0"].median for n in ("ours", "copy")]
 
 
 def growth() -> None:
     title = "With backward at ten times the size, in multiples of the smaller case."
-    heading(title, "Smaller case", "heap", "time", "time of the copy", "peak memory")
+    heading(title, "Smaller case", "heap", "time", "time of the copy")
     for heap in HEAPS:
         rival = new_rival(heap)
         for op, shape, axis, grown_axis in [

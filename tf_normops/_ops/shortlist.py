@@ -144,7 +144,7 @@ class ShortlistSearch:
         scores = tf.matmul(scoring.operand(queries), self._keys, transpose_b=True)
         scores = tf.nn.bias_add(scores if self._gain is None else scores * self._gain, self._bias)
         scores, shortlist = tf.math.top_k(scores, listed)
-        last_score = scores[:, -1]
+        last_score = tf.reduce_min(scores, 1)  # after a slice, XLA would sort whole rows
         # In the order of the keys, so that a tie goes to the lower index.
         order = tf.math.top_k(-shortlist, listed).indices
         scores, shortlist = (tf.gather(t, order, batch_dims=1) for t in (scores, shortlist))

@@ -54,7 +54,7 @@ class Encoder {
     // First to 16 bits: the upper byte is then the code, and the lower one what that leaves out.
     const float to_fine = 127 * 256 / std::max(peak, kLeastPeak);
     auto code_squares = hn::Zero(d32), rest_squares = code_squares;
-    const auto bytes_of = [&](auto first, auto second) HWY_ATTR {
+    const auto bytes_of = [&](auto first, auto second) HWY_ATTR __attribute__((always_inline)) {
       const auto fine =
           hn::OrderedDemote2To(d16, hn::NearestInt(hn::Mul(Centred(x, first), hn::Set(d, to_fine))),
                                hn::NearestInt(hn::Mul(Centred(x, second), hn::Set(d, to_fine))));

@@ -27,6 +27,13 @@ bool Screens(const SearchArgs& args) {
          args.y_rows / 128 >= args.k;
 }
 
+// Few and long parts of the keys, since each must fill its heaps anew. That costs a screen most of
+// all: from 512 queries to a thread on, more than it does for every thread to encode every key.
+int64_t LeastPart(const SearchArgs& args, const ThreadPool& pool) {
+  if (!Screens(args) || args.x_rows < 256) return 256 * args.k;
+  return args.x_rows >= 512 * pool.threads ? args.y_rows : 1024 * args.k;
+}
+
 // The mean of a sample of the keys. Any centre gives the same results, but this one small codes.
 std::vector<float> SampledCentre(const SearchArgs& args) {
   constexpr int64_t kSample = 64;
@@ -90,9 +97,7 @@ void SearchIn(const SearchArgs& args, const ThreadPool& pool) {
     }
     return;
   }
-  // Few and long parts, since each must fill its heaps anew. That costs a screen most of all.
-  const PairPlan<F> plan(args, (Screens(args) && args.x_rows >= 256 ? 1024 : 256) * args.k,
-                         Screens(args) ? 1 : 2, pool);
+  const PairPlan<F> plan(args, LeastPart(args, pool), Screens(args) ? 1 : 2, pool);
   nearest.parts = plan.parts;
   Scratch<F> spare_distances(nearest.spare_size());
   Scratch<int64_t> spare_indices(nearest.spare_size());
