@@ -14,7 +14,8 @@ def nvcc_library(name, srcs, hdrs, private_hdrs, deps, visibility):
     if not ENABLED:
         return
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "--threads=0", "-I."]
-    flags += ["-Xcompiler=-fPIC,-fno-semantic-interposition"] + [_gencode(a) for a in ARCHITECTURES]
+    flags += ["-Wno-deprecated-gpu-targets", "-Xcompiler=-fPIC,-fno-semantic-interposition"]
+    flags += [_gencode(a) for a in ARCHITECTURES]
     for src in srcs:
         command = " ".join([NVCC] + flags + ["-c", "$(location %s)" % src, "-o", "$@"])
         native.genrule(

@@ -75,6 +75,22 @@ def test_a_gradient_through_vectorized_map_of_the_blocks(monkeypatch, traced, fo
         np.testing.assert_allclose(result, expected, 1e-9, 1e-12)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_forward_mode_through_the_blocks(monkeypatch, traced, form):
+    def derivative(function, x, y):
+        with tf.autodiff.ForwardAccumulator([x, y], [tf.cos(x), y]) as accumulator:
+            result = function(x, y)
+        return accumulator.jvp(result)
+
+    def plain(x, y):
+        return tf.reduce_logsumexp(tf.matmul(x, y, transpose_b=True), -1)
+
+    monkeypatch.setattr("tf_normops._ops.pairwise_logsumexp._BLOCK_LOGITS", 10)
+    inputs = [tf.random.normal(shape, dtype=tf.float64) for shape in [(7, 3), (5, 3)]]
+    found = (tf.function(derivative) if traced else derivative)(pairwise_logsumexp, *inputs)
+    np.testing.assert_allclose(found, derivative(plain, *inputs), 1e-9, 1e-12)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_logits_that_keep_rising_or_falling(order, form):
     y = np.float32(np.arange(3000)[::order, None] * 3)

@@ -37,7 +37,8 @@ def build_wheel(folder, prelude="", **environment):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "pyproject.toml", "README.md", "MANIFEST.in"):
         shutil.copy(ROOT / name, source)
-    code = f"import setuptools.build_meta as m, sys\n{prelude}\nm.build_wheel('..')"
+    code = "import setuptools.build_meta as m, sys, sysconfig; sysconfig.get_config_vars()"
+    code += f"\n{prelude}\nm.build_wheel('..')"
     environment = os.environ | {"PYTHONPATH": str(folder)} | environment
     return subprocess.run(
         [sys.executable, "-c", code], cwd=source, env=environment, capture_output=True, text=True

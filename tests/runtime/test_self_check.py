@@ -24,8 +24,8 @@ def test_it_reaches_every_op(monkeypatch):
     used = set()
     for name, op in OPS.items():
 
-        def spy(*arguments, name=name, raw=op.raw, **keywords):
-            used.add(name)
+        def spy(*arguments, op_type=name, raw=op.raw, **keywords):
+            used.add(op_type)
             return raw(*arguments, **keywords)
 
         monkeypatch.setattr(library.ops, op._raw_name, spy)

@@ -107,7 +107,8 @@ for call in [
     exhausted(call)
     exhausted(tf.function(call))
 exhausted(lambda: tf.function(tf_normops.pairwise_distance, jit_compile=True)(x))
-"""
+""",
+        TF_ENABLE_ONEDNN_OPTS="0",  # whose allocator waits 10 s before each refusal
     )
 
 

@@ -11,8 +11,7 @@ custom gradients only make that faster, and fit it for XLA.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +19,7 @@ import tensorflow as tf
 from tf_normops._ops.arguments import size, with_shape
 from tf_normops._ops.near_pairs import mended, near_pulls
 from tf_normops._runtime.op import Tensors
-from tf_normops._runtime.private_api import unconverted, unrecorded
+from tf_normops._runtime.private_api import unrecorded, with_gradient
 
 # So many differences take less time than the expansion's many small ops.
 _FEW_DIFFERENCES = 2**18
@@ -73,14 +72,9 @@ def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:
                 _products_of_differences(dx, dy, x - centre, y - centre),
             ]
 
-        return [2 * pull for pull in _with_gradient(pulls, [x, y, weights], second_order)]
+        return [2 * pull for pull in with_gradient(pulls, [x, y, weights], second_order)]
 
-    return _with_gradient([squares], [x, y], gradient)[0]
-
-
-def _with_gradient(outputs: Tensors, inputs: Tensors, gradient: Callable[..., Any]) -> Tensors:
-    attach = tf.custom_gradient(unconverted(lambda *_: (outputs, unconverted(gradient))))
-    return list(attach(*inputs))
+    return with_gradient([squares], [x, y], gradient)[0]
 
 
 def _lengths(points: tf.Tensor) -> tf.Tensor:

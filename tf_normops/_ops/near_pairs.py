@@ -54,6 +54,8 @@ def _in_rounds(
     x, y, mask = map(_matrix, (x, y, mask))
     pairs = least(width // most(size(x, 1), 1) + 1, width)
     height = least(_ROUND // most(pairs * size(x, 1), most(width, 1)) + 1, size(x))
+    # XLA compiles even a round that never runs, and refuses to put rows into an empty tensor.
+    height *= least(least(size(x, 1), width), 1)
 
     # A row's cursor is the first column that it has not been through.
     def one_round(totals: Tensors, cursors: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
@@ -63,7 +65,7 @@ def _in_rounds(
         others = columns + (rows // set_rows * width)[:, None]
         differences = tf.gather(x, rows)[:, None] - tf.gather(y, others)
         after = update(_Round(rows, columns, others, picked, differences), totals)
-        moved = tf.where(picked[:, -1] > 0, columns[:, -1] + 1, width)
+        moved = tf.where(tf.reduce_min(picked, 1) > 0, tf.reduce_max(columns, 1) + 1, width)
         return (
             [with_shape(new, old.shape) for new, old in zip(after, totals, strict=True)],
             with_shape(tf.tensor_scatter_nd_update(cursors, rows[:, None], moved), cursors.shape),
@@ -72,16 +74,8 @@ def _in_rounds(
     def any_left(_: Tensors, cursors: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.cast(cursors < width, tf.int32)) > 0
 
-    cursors = tf.where(tf.reduce_any(mask, 1), 0, width)
-    totals = list(map(_matrix, start))
-    loop = functools.partial(rare_loop, any_left, one_round, (totals, cursors))
-    # A round could not be compiled for an empty tensor. XLA knows the sizes, and so leaves it out.
-    smallest = least(least(size(x), size(x, 1)), width)
-    ends = (
-        loop()
-        if isinstance(smallest, int) and smallest
-        else tf.cond(smallest > 0, loop, lambda: totals)
-    )
+    cursors = tf.where(tf.reduce_any(mask, 1) & (height > 0), 0, width)
+    ends = rare_loop(any_left, one_round, (list(map(_matrix, start)), cursors))
     return [_shaped_like(*pair) for pair in zip(tf.nest.flatten(ends), start, strict=True)]
 
 

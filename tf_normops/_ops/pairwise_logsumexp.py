@@ -10,7 +10,7 @@ from tf_normops._ops import arguments
 from tf_normops._ops.arguments import in_compute_type, size, with_shape
 from tf_normops._ops.pairwise_distance import point_matrices
 from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op
-from tf_normops._runtime.private_api import attrs_of, unconverted, unrecorded
+from tf_normops._runtime.private_api import attrs_of, unconverted, unrecorded, with_gradient
 
 # Logits in a block of the stock form; more only where y itself is larger than that.
 _BLOCK_LOGITS = 2**22
@@ -166,33 +166,29 @@ def _recomputed(*inputs: tf.Tensor, by_columns: bool) -> Tensors:
     values = with_shape(by_row, x.shape[:1]), by_column
     rows, columns = map(tf.stop_gradient, values)
 
-    @tf.custom_gradient
-    def sums(x: tf.Tensor, y: tf.Tensor, bias: tf.Tensor) -> Any:
-        def gradient(drows: tf.Tensor, dcolumns: tf.Tensor) -> Tensors:
-            def add_gradients(block: Tensors, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
-                x, x_ids, counted, inside, shifts, drows = block
-                logits = _logits(x, y, x_ids, y_ids)
-                shifts = shifts - _log_of_flags(inside, x.dtype)
-                weights = tf.exp(logits + bias - shifts[:, None]) * drows[:, None]
-                dbias = tf.reduce_sum(weights, 0)
-                if by_columns:
-                    logits += _log_of_flags(counted, x.dtype)[:, None]
-                    weights += tf.exp(logits - _finite_shift(columns)) * dcolumns
-                dy = tf.matmul(weights, x, transpose_a=True)
-                return weights @ y, [totals[0] + dy, totals[1] + dbias]
+    def gradient(drows: tf.Tensor, dcolumns: tf.Tensor) -> Tensors:
+        def add_gradients(block: Tensors, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
+            x, x_ids, counted, inside, shifts, drows = block
+            logits = _logits(x, y, x_ids, y_ids)
+            shifts = shifts - _log_of_flags(inside, x.dtype)
+            weights = tf.exp(logits + bias - shifts[:, None]) * drows[:, None]
+            dbias = tf.reduce_sum(weights, 0)
+            if by_columns:
+                logits += _log_of_flags(counted, x.dtype)[:, None]
+                weights += tf.exp(logits - _finite_shift(columns)) * dcolumns
+            dy = tf.matmul(weights, x, transpose_a=True)
+            return weights @ y, [totals[0] + dy, totals[1] + dbias]
 
-            blocked = [x, x_ids, counted, tf.ones_like(counted), _finite_shift(rows)]
-            blocked.append(with_shape(tf.convert_to_tensor(drows), [None]))
-            dx, totals = _over_blocks(
-                add_gradients, blocked, y, [tf.zeros_like(y), tf.zeros_like(bias)]
-            )
-            return [with_shape(dx, x.shape), *totals]
+        blocked = [x, x_ids, counted, tf.ones_like(counted), _finite_shift(rows)]
+        blocked.append(with_shape(tf.convert_to_tensor(drows), [None]))
+        dx, totals = _over_blocks(
+            add_gradients, blocked, y, [tf.zeros_like(y), tf.zeros_like(bias)]
+        )
+        return [with_shape(dx, x.shape), *totals]
 
-        # tf.vectorized_map drops a custom gradient, and then differentiates this, through the loop.
-        ones = [tf.exp(v - tf.stop_gradient(v)) for v in map(_finite_shift, values)]
-        return ones, unconverted(gradient)
-
-    row_sums, column_sums = sums(x, y, bias)
+    # tf.vectorized_map drops a custom gradient, and then differentiates this, through the loop.
+    ones = [tf.exp(v - tf.stop_gradient(v)) for v in map(_finite_shift, values)]
+    row_sums, column_sums = with_gradient(ones, [x, y, bias], gradient)
     return rows + tf.math.log(row_sums), columns + tf.math.log(column_sums)
 
 

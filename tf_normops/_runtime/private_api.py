@@ -1,6 +1,6 @@
 """Small uses of TensorFlow's private Python API, most of which save an eager call some time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -20,6 +20,21 @@ eager_mode = context.eager_mode
 # A scope for the forward part of a custom gradient. A tape would otherwise keep its tensors, and
 # differentiate its loops beforehand.
 unrecorded = record.stop_recording
+
+
+def with_gradient(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
+) -> list[tf.Tensor]:
+    """tf.custom_gradient, for outputs that were made `unrecorded`.
+
+    In a trace, forward mode would take that decorator's word that they are constants. So it is told
+    of the gradient directly.
+    """
+    attach = tf.custom_gradient(unconverted(lambda *_: (list(outputs), unconverted(gradient))))
+    with unrecorded():
+        results = list(attach(*inputs))
+    record.record_operation("CustomGradient", results, list(inputs), gradient)
+    return results
 
 
 def eager_tensor_facts(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
