@@ -91,6 +91,7 @@ def check(name, work, fresh):
 
     selection = "not dev" if kernels else "not dev and not kernels"
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "-m", selection]
+    pytest += ["-k", "not memory"]  # which is slow, and the same in every installation
     paths = [f"tests/{path}" for path in tests]
     flags = shlex.split(os.environ.get("PYTEST_FLAGS", ""))
     run(*pytest, *flags, *paths, cwd=work, TF_NORMOPS_KERNELS="1" if kernels else "")

@@ -14,6 +14,8 @@ from replicas import on_mirrored, on_two_workers
 
 import tf_normops
 
+KERNELS = tf_normops.build_info()["kernels"]
+
 
 @pytest.mark.parametrize("dtype", [tf.complex64, tf.complex128])
 @pytest.mark.parametrize("axis", [-1, 0, [0, -1], None])
@@ -51,7 +53,7 @@ def test_axis_and_epsilon_as_tensors(function):
     with pytest.raises(tf.errors.InvalidArgumentError, match="epsilon must be a finite number"):
         traced(0, -1.0)
     constants = tf.function(lambda: function(x, tf.constant(0), tf.constant(2.0)))
-    assert custom_ops(constants.get_concrete_function())
+    assert bool(custom_ops(constants.get_concrete_function())) == KERNELS
 
 
 @every_op
@@ -81,7 +83,8 @@ def test_in_a_data_pipeline(op):
     inputs = tuple(op.inputs(batch=(6,)))
     mapped = tf.data.Dataset.from_tensor_slices(inputs).map(op.function, num_parallel_calls=3)
     expected = [op.function(*(item[i] for item in inputs)) for i in range(6)]
-    np.testing.assert_array_equal(list(mapped), expected)
+    # A graph's optimiser may reorder the sums of a stock form.
+    np.testing.assert_allclose(list(mapped), expected, 0 if KERNELS else 1e-14)
 
 
 def test_from_many_threads_at_once():

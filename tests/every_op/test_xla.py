@@ -15,6 +15,7 @@ def compiled(function):
     return tf.function(function, jit_compile=True)
 
 
+@pytest.mark.kernels
 @every_op
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_same_results_as_without_xla(op, dtype):
@@ -32,7 +33,7 @@ def test_same_results_as_without_xla(op, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(300, 257, 2), (2, 0, 3)])
-def test_the_contract_carries_over(dtype, shape):
+def test_the_contract_carries_over(dtype, shape, form):
     x = normal(shape, dtype)
     check_distance(x / 4, x[:1] / 8, dtype, difference=True, run=compiled)
     x = with_outliers(x, dtype) if x.size else x
@@ -75,6 +76,7 @@ def test_a_batch_size_that_depends_on_data(function):
         np.testing.assert_allclose(result, expected, 1e-12)
 
 
+@pytest.mark.kernels
 def test_bad_shapes_are_reported():
     spec = tf.TensorSpec(None)
     function = tf.function(tf_normops.squared_l2_distance, jit_compile=True)

@@ -79,6 +79,7 @@ def test_known_at_trace_time(call, error, message, traced):
         tf.function(call, autograph=False).get_concrete_function() if traced else call()
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("function", "inputs", "message"),
     [
@@ -160,6 +161,7 @@ def call_raw(op, **changes):
     return getattr(ops, "normops_" + op)(**arguments)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("op", "argument", "value", "message"),
     [(op, *invalid) for op in VALID for invalid in INVALID if invalid[0] in VALID[op]],
@@ -184,6 +186,7 @@ VALID |= {
 }
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
@@ -208,6 +211,7 @@ def test_raw_ops_on_two_sets(op, changes, message):
         call_raw(op, **changes)
 
 
+@pytest.mark.kernels
 def test_a_gradient_op_must_have_an_output():
     with pytest.raises(ValueError, match="num_dx and num_dy are both 0"):
         tf.function(lambda: call_raw("squared_l2_distance_grad", num_dx=0, num_dy=0))()

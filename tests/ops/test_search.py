@@ -202,6 +202,7 @@ def test_bad_exclusions(exclude, error, message):
         nearest_neighbors(tf.eye(2), tf.eye(2), exclude=exclude)
 
 
+@pytest.mark.kernels
 def test_ctrl_c_and_a_timeout_stop_a_long_search():
     """The search would take minutes."""
     run_python(

@@ -164,6 +164,8 @@ def unit_and_norm(
     # result does not depend on the unit, so no gradient need flow through it.
     peak = tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
     size = tf.stop_gradient(tf.maximum(peak, least_norm))
+    # XLA divides by multiplying with the reciprocal, which for the largest numbers would underflow.
+    size = tf.where(size > 1, size / 4, size)
     unit = tf.where(size > 0, size, tf.ones_like(size))
     scaled = values / unit
     least = tf.where(size > 0, least_norm / unit, tf.ones_like(size))
