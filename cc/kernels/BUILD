@@ -4,6 +4,7 @@ normops_library(
     name = "kernels",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    linkopts = ["-pthread"],
     visibility = [
         "//:__pkg__",
         "//cc/xla:__pkg__",
