@@ -73,8 +73,8 @@ def _verdict(run: Callable[[], Tensors], expected: Tensors) -> str:
         pairs = zip(run(), expected, strict=True)
     except tf.errors.OpError as error:
         return f"FAILED ({error.message})"
-    error = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
-    return "ok" if error < 1e-3 else f"FAILED (off by {error:.1e})"
+    worst = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
+    return "ok" if worst < 1e-3 else f"FAILED (off by {worst:.1e})"
 
 
 def _milliseconds(run: Callable[[], Tensors]) -> str:

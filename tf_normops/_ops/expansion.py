@@ -38,10 +38,10 @@ def pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return _expanded(x, y, x is y)
     batch = tf.shape(x)[:-2]
     stacks = [tf.concat([[tf.reduce_prod(batch)], tf.shape(side)[-2:]], 0) for side in (x, y)]
-    stacked = (
+    left, right = (
         with_shape(tf.reshape(*pair), [None] * 3) for pair in zip((x, y), stacks, strict=True)
     )
-    squares = _expanded(*stacked, x is y)
+    squares = _expanded(left, right, x is y)
     squares = tf.reshape(squares, tf.concat([batch, tf.shape(squares)[1:]], 0))
     return with_shape(squares, x.shape[:-1].concatenate([others]))
 
