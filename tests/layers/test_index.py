@@ -50,7 +50,7 @@ def test_adding_copies_each_key_only_a_few_times(monkeypatch):
     )
 
     def address():
-        return np.from_dlpack(index._keys.value()).ctypes.data
+        return index._keys.value()._numpy().ctypes.data  # which, unlike numpy(), is no copy
 
     index.add(KEYS[:10])
     for first in range(10, 2500, 10):

@@ -20,7 +20,12 @@ def cross_compile(target):
     """In a Bazel output of its own, so that the usual one stays as it is."""
     output = ROOT / "build/aarch64"
     bazel = [sys.executable, ROOT / "bazel/launch.py", "--batch", f"--output_base={output}"]
-    flags = [f"--repo_env=CC={TARGET}-gcc", "--repo_env=NORMOPS_NVCC=", "--config=ci"]
+    # Bazel prefers the linker in the compiler's folder, and that of /usr/bin is this machine's.
+    compiler = ROOT / f"build/aarch64-compiler/{TARGET}-gcc"
+    compiler.parent.mkdir(parents=True, exist_ok=True)
+    compiler.unlink(missing_ok=True)
+    compiler.symlink_to(shutil.which(compiler.name))
+    flags = [f"--repo_env=CC={compiler}", "--repo_env=NORMOPS_NVCC=", "--config=ci"]
     subprocess.run([*bazel, "build", *flags, f"--symlink_prefix={output}-", target], check=True)
     return Path(f"{output}-bin", target[2:].replace(":", "/"))
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tf_normops._ops import arguments
@@ -164,11 +165,14 @@ def unit_and_norm(
     # result does not depend on the unit, so no gradient need flow through it.
     peak = tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
     size = tf.stop_gradient(tf.maximum(peak, least_norm))
-    # XLA divides by multiplying with the reciprocal, which for the largest numbers would underflow.
-    size = tf.where(size > 1, size / 4, size)
-    unit = tf.where(size > 0, size, tf.ones_like(size))
-    scaled = values / unit
-    least = tf.where(size > 0, least_norm / unit, tf.ones_like(size))
+    one, nonzero = tf.ones([], size.dtype), size > 0
+    size = tf.maximum(size, np.finfo(size.dtype.as_numpy_dtype).tiny)
+    # A factor and not a division, which XLA would merge with the last one and so overflow. The
+    # largest element becomes 4 where 1 / size might underflow.
+    target = tf.where(size > 1, 4 * one, one)
+    factor = target / tf.where(nonzero, size, one)
+    scaled = values * factor
+    least = tf.where(nonzero, least_norm * factor, one)
     # `*` and not tf.square, or LiteRT's converter would swap in a builtin with its own epsilon.
     squares = tf.reduce_sum(scaled * scaled, axes, keepdims=True)
     square = (
@@ -179,7 +183,8 @@ def unit_and_norm(
     # A root and a division are exactly rounded. TensorFlow's rsqrt is not, and gives identical
     # vectors different bits by their place in the tensor.
     norm = tf.sqrt(square)
-    return scaled / tf.where(no_gradient, tf.constant(math.inf, norm.dtype), norm), norm * size
+    unit = tf.where(nonzero, size / target, 0 * one)
+    return scaled / tf.where(no_gradient, math.inf * one, norm), norm * unit
 
 
 def _is_litert_builtin(x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str) -> bool:
