@@ -165,14 +165,13 @@ def unit_and_norm(
     # result does not depend on the unit, so no gradient need flow through it.
     peak = tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
     size = tf.stop_gradient(tf.maximum(peak, least_norm))
-    one, nonzero = tf.ones([], size.dtype), size > 0
-    size = tf.maximum(size, np.finfo(size.dtype.as_numpy_dtype).tiny)
+    one, nonzero = tf.constant(1, size.dtype), size > 0
+    size = tf.where(nonzero, tf.maximum(size, np.finfo(size.dtype.as_numpy_dtype).tiny), one)
     # A factor and not a division, which XLA would merge with the last one and so overflow. The
     # largest element becomes 4 where 1 / size might underflow.
-    target = tf.where(size > 1, 4 * one, one)
-    factor = target / tf.where(nonzero, size, one)
-    scaled = values * factor
-    least = tf.where(nonzero, least_norm * factor, one)
+    target = tf.where(size > 1, tf.constant(4, size.dtype), one)
+    scaled, unit = values * (target / size), size / target
+    least = tf.where(nonzero, least_norm / unit, one)
     # `*` and not tf.square, or LiteRT's converter would swap in a builtin with its own epsilon.
     squares = tf.reduce_sum(scaled * scaled, axes, keepdims=True)
     square = (
@@ -183,8 +182,8 @@ def unit_and_norm(
     # A root and a division are exactly rounded. TensorFlow's rsqrt is not, and gives identical
     # vectors different bits by their place in the tensor.
     norm = tf.sqrt(square)
-    unit = tf.where(nonzero, size / target, 0 * one)
-    return scaled / tf.where(no_gradient, math.inf * one, norm), norm * unit
+    divisor = tf.where(no_gradient, tf.constant(math.inf, norm.dtype), norm)
+    return scaled / divisor, norm * (unit * tf.cast(nonzero, unit.dtype))
 
 
 def _is_litert_builtin(x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str) -> bool:
