@@ -58,7 +58,8 @@ def with_bazelisk(work):
     launch = ["env", "-u", "PYTHONPATH", f"PATH={os.environ['PATH']}", sys.executable]
     launch.append(str(ROOT / "bazel/launch.py"))
     bazel = work / "bazel"
-    bazel.write_text(f'#!/bin/sh\ntouch "$0.ran"\nexec {shlex.join(launch)} "$@"\n')
+    mark = shlex.join(["touch", str(work / "bazel.ran")])
+    bazel.write_text(f'#!/bin/sh\n{mark}\nexec {shlex.join(launch)} "$@"\n')
     bazel.chmod(0o755)
     path = f"{work / 'tools/node_modules/.bin'}{os.pathsep}{os.environ['PATH']}"
     return {"USE_BAZEL_VERSION": str(bazel), "PATH": path}
