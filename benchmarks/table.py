@@ -22,10 +22,15 @@ class Table:
 
     def __init__(self, title: str, *rivals: str) -> None:
         self._rivals = rivals
-        print(f"\n{title}: our milliseconds, and each rival's time over ours.\n")
-        print(f"| Case | ours | {' | '.join(rivals)} | spread |\n|---|{'--:|' * (len(rivals) + 2)}")
+        # Printed with the first row, since a table may have none of the chosen cases.
+        self._heading = (
+            f"\n{title}: our milliseconds, and each rival's time over ours.\n\n"
+            f"| Case | ours | {' | '.join(rivals)} | spread |\n|---|{'--:|' * (len(rivals) + 2)}\n"
+        )
 
     def add(self, case: str, runners: dict[str, Runner], rounds: int = 7) -> None:
+        print(self._heading, end="")
+        self._heading = ""
         timings = interleaved(runners, rounds)
         ours = timings["ours"]
         ratios = [
