@@ -60,8 +60,27 @@ def all_losses(model):
     return model.evaluate([x, labels], [labels] * len(model.outputs), verbose=0)
 
 
+def model_of_an_index():
+    queries = keras.Input((32,))
+    return keras.Model(queries, layers.NearestNeighbors(3, name="index")(queries))
+
+
+# Enough keys for the screen, so that a search reads the codes in a checkpoint.
+INDEX_KEYS = np.float32(normal((2100, 4), "float32") @ normal((4, 32), "float32", 1) + 5)
+
+
+def store_index(folder):
+    """The index has grown, and so has spare rows."""
+    model = model_of_an_index()
+    for rows in (np.arange(100), np.arange(100, 2100)):
+        model.get_layer("index").add(INDEX_KEYS[rows], rows + 2**40)
+    tf.train.Checkpoint(model=model).write(str(folder / "checkpoint/index"))
+    model.save_weights(folder / "index.weights.h5")
+
+
 def store(folder):
     folder.mkdir()
+    store_index(folder)
     keras.utils.set_random_seed(0)
     model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
     model.compile("sgd", "mse")
@@ -94,6 +113,27 @@ def test_keras_file(folder):
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/losses.keras")), ids=lambda p: p.parent.name)
 def test_keras_file_of_the_losses_and_the_index(path):
     np.testing.assert_allclose(all_losses(load(path)), np.load(path.with_suffix(".npy")), 1e-4)
+
+
+def restore_checkpoint(model, folder):
+    tf.train.Checkpoint(model=model).read(str(folder / "checkpoint/index")).assert_consumed()
+
+
+def load_weights(model, folder):
+    model.load_weights(folder / "index.weights.h5")
+
+
+@pytest.mark.parametrize(
+    "restore", [pytest.param(restore_checkpoint, marks=pytest.mark.kernels), load_weights]
+)
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/checkpoint")), ids=lambda p: p.parent.name)
+def test_a_stored_index_finds_its_keys_and_takes_more(path, restore):
+    model, queries = model_of_an_index(), INDEX_KEYS[::100] + np.float32(0.01)
+    restore(model, path.parent)
+    expected = tf_normops.nearest_neighbors(queries, INDEX_KEYS, 3)[1] + 2**40
+    np.testing.assert_array_equal(model(queries)[1], expected)
+    model.get_layer("index").add(queries)
+    np.testing.assert_array_equal(model(queries)[1][:, 0], 2100 + np.arange(len(queries)))
 
 
 @pytest.mark.kernels
