@@ -16,7 +16,7 @@ struct LogSumExp {
   const void* bias;  // for each row of y; it is added to the logits in the rows' sums only
   const int64_t *x_ids, *y_ids;
   // For each row of x, whether it is in the columns' sums. Null for no such sums.
-  const bool* counted;
+  const bool* row_mask;
 };
 
 struct LogSumExpArgs : LogSumExp {

@@ -13,7 +13,8 @@ constexpr char kFunction[] = "pairwise_logsumexp";
 class LogSumExpSignature : public SignatureDefaults {
  public:
   static constexpr bool kHasGpuKernel = false;
-  // A padded key has a bias of -inf, and a padded query is not counted.
+  // A padded key has a bias of -inf, and a padded query is false in the row mask, which the op
+  // calls `counted`.
   static double Padding(int input) {
     return input == 2 ? -std::numeric_limits<double>::infinity() : 0;
   }
@@ -51,7 +52,7 @@ class LogSumExpSignature : public SignatureDefaults {
     const auto& in = buffers.inputs;
     // An empty tensor's address is null, which would say that no columns are asked for.
     static constexpr bool kNoRows = false;
-    const bool* const counted = in[5] ? static_cast<const bool*>(in[5]) : &kNoRows;
+    const bool* const row_mask = in[5] ? static_cast<const bool*>(in[5]) : &kNoRows;
     return {dtype_,
             inputs[0].dim_size(0),
             inputs[1].dim_size(0),
@@ -61,7 +62,7 @@ class LogSumExpSignature : public SignatureDefaults {
             in[2],
             static_cast<const int64_t*>(in[3]),
             static_cast<const int64_t*>(in[4]),
-            by_columns_ ? counted : nullptr};
+            by_columns_ ? row_mask : nullptr};
   }
 
   static bool Saves(const LogSumExp& args) {

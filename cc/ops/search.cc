@@ -1,4 +1,5 @@
-// The search with all that retrieval needs, and the codes that an index makes for it beforehand.
+// The two search ops, and the codes that an index makes for them beforehand. NearestNeighbors is
+// the plain search, which also has a CUDA kernel. Search adds all that retrieval needs.
 #include <algorithm>
 
 #include "cc/core/search_args.h"
@@ -10,6 +11,52 @@ namespace {
 
 constexpr char kFunction[] = "nearest_neighbors";
 constexpr char kSearchMetric[] = "metric: {'euclidean', 'sqeuclidean', 'cosine', 'dot'}";
+
+class NearestNeighbors : public PointSetsSignature {
+ public:
+  static constexpr char kOp[] = "Normops>NearestNeighbors";
+
+  NearestNeighbors() : PointSetsSignature(kFunction) {}
+  absl::Status ReadAttrs(const Attrs& attrs);
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
+  NeighborArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
+  int OutputAxis(InputAxis from, int) const {
+    // Zeros in place of missing keys would be found as neighbours.
+    return from.axis == 1 ? kNoAxis : from.input == 0 ? 0 : kMustBeStatic;
+  }
+
+ private:
+  int64_t k_;
+  bool exclude_self_;
+};
+
+absl::Status NearestNeighbors::ReadAttrs(const Attrs& attrs) {
+  k_ = attrs["k"].i();
+  exclude_self_ = attrs["exclude_self"].b();
+  if (k_ < 1) return Invalid(function_, "k is ", k_, ", but must be 1 or more");
+  return ReadMetricAttrs(attrs);
+}
+
+absl::StatusOr<Shapes> NearestNeighbors::OutputShapes(const Shapes& inputs) const {
+  TF_ASSIGN_OR_RETURN(const Shape pairs, PairsShape(inputs[0], inputs[1]));
+  if (pairs.dims() > 2) {
+    return Invalid(function_, "queries has shape ", inputs[0].DebugString(), " and keys has shape ",
+                   inputs[1].DebugString(), ", but both must have rank 2");
+  }
+  const int64_t keys = pairs.unknown_rank() ? -1 : pairs.dim_size(1);
+  if (keys >= 0 && k_ > keys - exclude_self_) {
+    return Invalid(function_, "k is ", k_, ", but must be at most the number of candidates, ",
+                   std::max<int64_t>(keys - exclude_self_, 0));
+  }
+  TF_ASSIGN_OR_RETURN(const Shape found,
+                      MakeShape({pairs.unknown_rank() ? -1 : pairs.dim_size(0), k_}));
+  return Shapes{found, found};
+}
+
+NeighborArgs NearestNeighbors::Bind(const Shapes& inputs, const Buffers& buffers) const {
+  return {BindInputs(inputs, buffers), k_, exclude_self_, buffers.outputs[0],
+          static_cast<int64_t*>(buffers.outputs[1])};
+}
 
 class SearchSignature : public SignatureDefaults {
  public:
@@ -122,6 +169,19 @@ class EncodeKeys : public SearchSignature {
     return from.input == 0 && from.axis == 0 ? 0 : kNoAxis;
   }
 };
+
+// The k nearest keys of each query: nearest first, NaN last, ties to the lower index. With
+// `exclude_self`, key i is no candidate for query i.
+NORMOPS_REGISTER_OP(NearestNeighbors)
+    .Input("queries: T")
+    .Input("keys: T")
+    .Output("distances: Tout")
+    .Output("indices: int64")
+    .Attr("k: int")
+    .Attr("exclude_self: bool")
+    .Attr(kMetric)
+    .Attr(kComputeType)
+    .Attr(kFloatType);
 
 // As NearestNeighbors, among the first `key_count` keys, and with the largest products first for
 // "dot". k is the number of rows of `places`, so that the results' shape follows from shapes alone.

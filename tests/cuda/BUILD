@@ -2,7 +2,8 @@ load("//bazel:rules.bzl", "COPTS")
 
 CUDA_SOURCES = [
     "pairs/matrix",
-    "pairs/neighbors",
+    "pairs/pull",
+    "pairs/search",
     "vectors/cosine",
     "vectors/distance",
     "vectors/normalize",

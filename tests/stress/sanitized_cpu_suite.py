@@ -44,7 +44,7 @@ def test_logsumexp(dtype):
     for _ in range(80 if FULL else 15):
         rows, columns, length = sizes(rng, 1500, 1500, 600, product=2_000_000)
         case = logsumexp_case(rng, rows, columns, length)
-        names = ["x", "y", "bias", "x_ids", "y_ids", "counted", "drows", "dcolumns"]
+        names = ["x", "y", "bias", "x_ids", "y_ids", "row_mask", "drows", "dcolumns"]
         dtypes = [dtype] * 3 + ["int64", "int64", "bool", dtype, dtype]
         inputs = list(zip(names, zip(case, dtypes, strict=True), strict=True))
         fields = {"dtype": DTYPES.index(dtype), "x_rows": rows, "y_rows": columns, "length": length}

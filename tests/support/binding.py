@@ -38,7 +38,7 @@ _NEIGHBORS = {
 }
 _MINING = _all(c_int32, "dtype metric rule") | _all(c_int64, "rows length")
 _LOGSUMEXP = {"dtype": c_int32, **_all(c_int64, "x_rows y_rows length")}
-_LOGSUMEXP |= _all(c_void_p, "x y bias x_ids y_ids counted")
+_LOGSUMEXP |= _all(c_void_p, "x y bias x_ids y_ids row_mask")
 
 # test_binding.py holds these to the headers of cc/core.
 ARGS = {

@@ -53,10 +53,10 @@ def logsumexp(logits, axis):
     return np.logaddexp.reduce(logits, axis, initial=-np.inf)
 
 
-def logsumexps(x, y, bias, x_ids, y_ids, counted, drows, dcolumns):
+def logsumexps(x, y, bias, x_ids, y_ids, row_mask, drows, dcolumns):
     """The rows' and the columns' results, and then dx, dy and dbias."""
     logits = np.where(x_ids[:, None] == y_ids, -np.inf, x @ y.T)
-    by_rows, by_columns = logits + bias, np.where(counted[:, None], logits, -np.inf)
+    by_rows, by_columns = logits + bias, np.where(row_mask[:, None], logits, -np.inf)
     rows, columns = logsumexp(by_rows, 1), logsumexp(by_columns, 0)
     row_weights = np.exp(by_rows - np.nan_to_num(rows, neginf=0)[:, None]) * drows[:, None]
     weights = row_weights + np.exp(by_columns - np.nan_to_num(columns, neginf=0)) * dcolumns

@@ -22,7 +22,7 @@ inline int ThreadsForPairs(double pairs, int64_t length, const ThreadPool& pool)
   return std::clamp<double>(pairs * (length + 8) / (256 << 10), 1, pool.threads);
 }
 
-// A task is one block of queries against one *part* of the keys. No score depends on this.
+// A task is one block of queries against one *part* of the keys. No entry depends on this.
 template <class F>
 struct PairPlan {
   PairPlan(const PointSets& sets, int64_t least_part, int tasks_per_thread, const ThreadPool& pool)
@@ -106,7 +106,7 @@ class BlockPair {
  private:
   const PointSets& sets_;
   int64_t batch_ = -1;
-  TileLoop<typename Metric::Scoring> loop_;
+  TileLoop<typename Metric::Formula> loop_;
 };
 
 // Calls visit(block) for the pieces of `range`, in order, unless the op is cancelled.

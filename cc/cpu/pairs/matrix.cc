@@ -75,7 +75,7 @@ void SymmetricMatrix(const PairwiseArgs& args, const ThreadPool& pool) {
 
   F* const out = static_cast<F*>(args.out);
   RunWorkers(pool, pool.threads, CeilDiv(count, kBandRows), [&](TaskQueue& queue) HWY_ATTR {
-    TileLoop<typename Metric::Scoring> loop(metric);
+    TileLoop<typename Metric::Formula> loop(metric);
     // The output's own rows may all fall into the same sets of the cache.
     const int64_t stride = block_keys + kMaxLanes;
     Scratch<F> block(kBandRows * stride);

@@ -1,4 +1,4 @@
-// The metrics of cc/core/metrics.h on the tile loop. Their *scoring* gives each pair its squared
+// The metrics of cc/core/metrics.h on the tile loop. Their *formula* gives each pair its squared
 // distance, and they turn a SIMD vector of those into distances only when a reducer asks.
 #if defined(NORMOPS_CPU_PAIRS_METRICS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_PAIRS_METRICS_INL_H_
@@ -84,13 +84,13 @@ class SquaredDistances {
     });
   }
 
-  HWY_INLINE F Score(const F* x, const F* y) const {
+  HWY_INLINE F Entry(const F* x, const F* y) const {
     return RowSum<SquaredDifference>(x, y, length_);
   }
 
-  // From this score of a tile's on, Score would give `score` or more.
-  F TileScoreBeyond(F score, const Points<F>&, int64_t, F) const {
-    return score * (1 + 2 * F{kTolerance});
+  // From this entry of a tile's on, Entry would give `entry` or more.
+  F TileEntryBeyond(F entry, const Points<F>&, int64_t, F) const {
+    return entry * (1 + 2 * F{kTolerance});
   }
   F LargestKey(const Points<F>&) const { return 0; }
 
@@ -101,7 +101,7 @@ class SquaredDistances {
       const Vec<F> both = BothSquares(tile, i / 2, i % 2 * L);
       const Vec<F> square = hn::NegMulAdd(hn::Set(d, 2), products[i], both);
       all_trusted = hn::And(all_trusted, Trusted(square, both));
-      Store(square, tile.scores + i * L);
+      Store(square, tile.entries + i * L);
     }
     if (HWY_UNLIKELY(!hn::AllTrue(d, all_trusted))) RedoUntrusted(tile);
   }
@@ -126,10 +126,10 @@ class SquaredDistances {
     for (int64_t row = 0; row < tile.rows; ++row) {
       const F* const x = tile.queries->row(tile.query + row);
       for (int64_t column = 0; column < tile.columns; column += L) {
-        const auto trusted = Trusted(tile.Scores(row, column), BothSquares(tile, row, column));
+        const auto trusted = Trusted(tile.Entries(row, column), BothSquares(tile, row, column));
         ForEachLane<F>(hn::AndNot(trusted, tile.Inside(column)), [&](int64_t lane) HWY_ATTR {
-          tile.scores[row * tile.kColumns + column + lane] =
-              Score(x, tile.keys->row(tile.key + column + lane));
+          tile.entries[row * tile.kColumns + column + lane] =
+              Entry(x, tile.keys->row(tile.key + column + lane));
         });
       }
     }
@@ -165,16 +165,16 @@ HWY_INLINE bool FromSquares(CosineDistance, Vec<F>& values, F) {
 template <class F, class Core>
 class DistanceMetric : public SquaredDistances<F> {
  public:
-  using Scoring = SquaredDistances<F>;
+  using Formula = SquaredDistances<F>;
 
-  DistanceMetric(int64_t queries, int64_t length) : Scoring(queries, length, Core::kOnDirections) {}
+  DistanceMetric(int64_t queries, int64_t length) : Formula(queries, length, Core::kOnDirections) {}
 
-  // Scores from here up give `distance` or more. NaN where that cannot be said.
-  F ScoreBeyond(F distance) const { return Core::SquareBeyond(distance, this->least_square()); }
+  // Entries from here up give `distance` or more. NaN where that cannot be said.
+  F EntryBeyond(F distance) const { return Core::SquareBeyond(distance, this->least_square()); }
 
   HWY_INLINE Vec<F> Distances(const PairTile<F>& tile, int64_t row, int64_t column) const {
     const Tag<F> d;
-    Vec<F> values = tile.Scores(row, column);
+    Vec<F> values = tile.Entries(row, column);
     if (HWY_UNLIKELY(!FromSquares<F>(Core(), values, this->least_square()))) {
       F distances[kLanes<F>] = {};
       OneByOne(tile, row, column, distances);
@@ -189,26 +189,26 @@ class DistanceMetric : public SquaredDistances<F> {
     return values;
   }
 
-  // The same for one pair, given its score.
-  F Distance(F score, const Points<F>& queries, int64_t query, const Points<F>& keys,
+  // The same for one pair, given its entry.
+  F Distance(F entry, const Points<F>& queries, int64_t query, const Points<F>& keys,
              int64_t key) const {
     if constexpr (Core::kOnDirections) {
       if (queries.unit_lengths()[query] * keys.unit_lengths()[key] == 0)
         return Core::kFromZeroVector;
     }
-    const F distance = Core::FromSquare(score, this->least_square());
+    const F distance = Core::FromSquare(entry, this->least_square());
     if (HWY_LIKELY(!IsOutlier(distance))) return distance;
     const F *const x = queries.row(query), *const y = keys.row(key);
     const int64_t length = this->length();
     // Identical points are common, and need no rescaling.
-    if (length == 0 || (score == 0 && std::memcmp(x, y, length * sizeof(F)) == 0)) return 0;
+    if (length == 0 || (entry == 0 && std::memcmp(x, y, length * sizeof(F)) == 0)) return 0;
     return RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length);
   }
 
  private:
   HWY_NOINLINE void OneByOne(const PairTile<F>& tile, int64_t row, int64_t first, F* to) const {
     for (int64_t k = first; k < std::min(first + kLanes<F>, tile.columns); ++k) {
-      to[k - first] = Distance(tile.scores[row * tile.kColumns + k], *tile.queries,
+      to[k - first] = Distance(tile.entries[row * tile.kColumns + k], *tile.queries,
                                tile.query + row, *tile.keys, tile.key + k);
     }
   }
@@ -218,27 +218,27 @@ class DistanceMetric : public SquaredDistances<F> {
 template <class F>
 class ProductMetric : public InnerProducts<F, -1> {
  public:
-  using Scoring = InnerProducts<F, -1>;
+  using Formula = InnerProducts<F, -1>;
 
-  ProductMetric(int64_t queries, int64_t length) : Scoring(queries, length), origin_(length, 0) {}
+  ProductMetric(int64_t queries, int64_t length) : Formula(queries, length), origin_(length, 0) {}
 
   // With the origin as their centre, the points know their lengths.
   PointForm<F> form() const {
-    const bool by_tiles = Scoring::form().panels;
+    const bool by_tiles = Formula::form().panels;
     return {false, by_tiles, by_tiles ? origin_.data() : nullptr};
   }
   void Adapt(PointSource, Range) {}
 
-  F ScoreBeyond(F distance) const { return distance; }
-  F Distance(F score, const Points<F>&, int64_t, const Points<F>&, int64_t) const { return score; }
+  F EntryBeyond(F distance) const { return distance; }
+  F Distance(F entry, const Points<F>&, int64_t, const Points<F>&, int64_t) const { return entry; }
   HWY_INLINE Vec<F> Distances(const PairTile<F>& tile, int64_t row, int64_t column) const {
-    return tile.Scores(row, column);
+    return tile.Entries(row, column);
   }
 
   // A sum's error is relative to its terms' sizes, which add up to |query| |key| at most.
-  F TileScoreBeyond(F score, const Points<F>& queries, int64_t query, F largest_key) const {
+  F TileEntryBeyond(F entry, const Points<F>& queries, int64_t query, F largest_key) const {
     const F roundings = TileSumRoundings(this->length()) + kRowSumRoundings;
-    return score + roundings * std::numeric_limits<F>::epsilon() *
+    return entry + roundings * std::numeric_limits<F>::epsilon() *
                        Length(queries.centred_squares()[query]) * largest_key;
   }
   F LargestKey(const Points<F>& keys) const {

@@ -1,4 +1,4 @@
-// The scoring whose scores are the inner products themselves, or their negatives.
+// The formula whose entries are the inner products themselves, or their negatives.
 #if defined(NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
 #undef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
@@ -25,14 +25,14 @@ class InnerProducts {
   SumMethod method() const { return method_; }
   PointForm<F> form() const { return {false, method_ == SumMethod::kProducts}; }
 
-  HWY_INLINE F Score(const F* x, const F* y) const {
+  HWY_INLINE F Entry(const F* x, const F* y) const {
     return kSign * RowSum<Product>(x, y, length_);
   }
 
   HWY_INLINE void FromProducts(const TileSums<F>& products, PairTile<F>& tile) const {
     HWY_UNROLL(12)
     for (int i = 0; i < products.kSize; ++i) {
-      Store(kSign < 0 ? hn::Neg(products[i]) : products[i], tile.scores + i * kLanes<F>);
+      Store(kSign < 0 ? hn::Neg(products[i]) : products[i], tile.entries + i * kLanes<F>);
     }
   }
 

@@ -1,8 +1,8 @@
 // The loop that every pair op shares. It sums a term over the coordinates of each pair of a query
 // and a key, a tile at a time, and knows neither what the sums mean nor what is kept of them.
 //
-// A *scoring* (see metrics-inl.h) turns the sums into the pairs' *scores*. A *reducer* is called
-// with each tile of scores while that is in the first-level cache.
+// A *formula* (see metrics-inl.h) turns the sums into the pairs' *entries*. A *reducer* is called
+// with each tile of entries while that is in the first-level cache.
 #if defined(NORMOPS_CPU_PAIRS_TILE_LOOP_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_PAIRS_TILE_LOOP_INL_H_
 #undef NORMOPS_CPU_PAIRS_TILE_LOOP_INL_H_
@@ -45,20 +45,20 @@ int64_t BlockKeys(int64_t length) {
                              512);
 }
 
-// The scores of a few queries against a panel of keys. Lanes past the last key repeat it.
+// The entries of a few queries against a panel of keys. Lanes past the last key repeat it.
 template <class F>
 struct PairTile {
   static constexpr int64_t kColumns = kPanelKeys<F>, kSize = kTileRows * kColumns;
 
-  HWY_INLINE Vec<F> Scores(int64_t row, int64_t column) const {
-    return hn::Load(Tag<F>(), scores + row * kColumns + column);
+  HWY_INLINE Vec<F> Entries(int64_t row, int64_t column) const {
+    return hn::Load(Tag<F>(), entries + row * kColumns + column);
   }
-  // The lanes of Scores(row, column) that lie inside.
+  // The lanes of Entries(row, column) that lie inside.
   HWY_INLINE auto Inside(int64_t column) const {
     return hn::FirstN(Tag<F>(), std::clamp<int64_t>(columns - column, 0, kLanes<F>));
   }
 
-  HWY_ALIGN F scores[kSize];
+  HWY_ALIGN F entries[kSize];
   const Points<F>*queries, *keys;
   int64_t query, key;  // where it begins in those
   int64_t rows, columns;
@@ -71,9 +71,9 @@ HWY_INLINE void StoreSums(const TileSums<F>& sums, F* to) {
 }
 
 enum class SumMethod {
-  kProducts,     // in registers; Scoring::FromProducts makes the scores
-  kDifferences,  // squared, in registers; they are the scores
-  kByRows,       // Scoring::Score for each pair
+  kProducts,     // in registers; Formula::FromProducts makes the entries
+  kDifferences,  // squared, in registers; they are the entries
+  kByRows,       // Formula::Entry for each pair
 };
 
 // Few queries do not repay transposing the keys, and very long points need wider sums than a
@@ -82,16 +82,16 @@ inline bool SumsByRows(int64_t queries, int64_t length) {
   return (queries <= 4 && length >= 16) || length > (64 << 10);
 }
 
-template <class Scoring>
+template <class Formula>
 class TileLoop {
-  using F = typename Scoring::F;
+  using F = typename Formula::F;
   using Tile = PairTile<F>;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
 
  public:
-  explicit TileLoop(const Scoring& scoring) : scoring_(scoring), length_(scoring.length()) {
-    std::fill_n(tile_.scores, Tile::kSize, F{1});
+  explicit TileLoop(const Formula& formula) : formula_(formula), length_(formula.length()) {
+    std::fill_n(tile_.entries, Tile::kSize, F{1});
   }
 
   // Calls reduce(tile) for all tiles of these rows and columns. A query meets the keys in order.
@@ -102,7 +102,7 @@ class TileLoop {
     assert(0 <= columns.begin && columns.end <= keys.count());
     tile_.queries = &queries;
     tile_.keys = &keys;
-    const SumMethod method = scoring_.method();
+    const SumMethod method = formula_.method();
     const int64_t last_slice =
         method == SumMethod::kProducts ? (length_ - 1) / kSliceLength * kSliceLength : 0;
     if (last_slice > 0) {
@@ -114,13 +114,13 @@ class TileLoop {
     ForEachTile(rows, columns, last_slice, [&](const F* const* operands, F* totals) HWY_ATTR {
       switch (method) {
         case SumMethod::kProducts:
-          ScoreProducts(operands, last_slice, totals);
+          FillByProducts(operands, last_slice, totals);
           break;
         case SumMethod::kDifferences:
-          ScoreDifferences(operands);
+          FillByDifferences(operands);
           break;
         case SumMethod::kByRows:
-          ScoreByRows();
+          FillByRows();
       }
       reduce(static_cast<const Tile&>(tile_));
     });
@@ -130,7 +130,7 @@ class TileLoop {
   // Calls visit(the tile's queries, its totals of the earlier slices).
   template <class Visitor>
   HWY_INLINE void ForEachTile(Range rows, Range columns, int64_t slice, Visitor visit) {
-    F* totals = slice_totals_.empty() ? tile_.scores : slice_totals_.data();
+    F* totals = slice_totals_.empty() ? tile_.entries : slice_totals_.data();
     const int64_t step = slice_totals_.empty() ? 0 : Tile::kSize;
     for (int64_t query = rows.begin; query < rows.end; query += kTileRows) {
       tile_.query = query;
@@ -189,26 +189,26 @@ class TileLoop {
     });
   }
 
-  HWY_NOINLINE void ScoreProducts(const F* const* operands, int64_t last_slice, F* totals) {
-    scoring_.FromProducts(Sum<Product>(operands, last_slice, length_, totals), tile_);
+  HWY_NOINLINE void FillByProducts(const F* const* operands, int64_t last_slice, F* totals) {
+    formula_.FromProducts(Sum<Product>(operands, last_slice, length_, totals), tile_);
   }
 
-  HWY_NOINLINE void ScoreDifferences(const F* const* operands) {
-    StoreSums<F>(Sum<SquaredDifference>(operands, 0, length_, tile_.scores), tile_.scores);
+  HWY_NOINLINE void FillByDifferences(const F* const* operands) {
+    StoreSums<F>(Sum<SquaredDifference>(operands, 0, length_, tile_.entries), tile_.entries);
   }
 
-  HWY_NOINLINE void ScoreByRows() {
+  HWY_NOINLINE void FillByRows() {
     for (int64_t r = 0; r < tile_.rows; ++r) {
       const F* const x = tile_.queries->row(tile_.query + r);
-      F* const scores = tile_.scores + r * Tile::kColumns;
+      F* const entries = tile_.entries + r * Tile::kColumns;
       for (int64_t k = 0; k < tile_.columns; ++k) {
-        scores[k] = scoring_.Score(x, tile_.keys->row(tile_.key + k));
+        entries[k] = formula_.Entry(x, tile_.keys->row(tile_.key + k));
       }
-      std::fill(scores + tile_.columns, scores + Tile::kColumns, scores[tile_.columns - 1]);
+      std::fill(entries + tile_.columns, entries + Tile::kColumns, entries[tile_.columns - 1]);
     }
   }
 
-  const Scoring& scoring_;
+  const Formula& formula_;
   const int64_t length_;
   Scratch<F> slice_totals_;
   Tile tile_;

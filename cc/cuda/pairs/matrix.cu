@@ -1,24 +1,9 @@
-// The matrix of pairwise distances, and the sum that its gradient is made of.
+// The matrix of pairwise distances.
+#include "cc/cuda/pairs/corner.cuh"
 #include "cc/cuda/pairs/distance_tiles.cuh"
 
 namespace normops::cuda {
 namespace {
-
-// Where a task's tile lies in a batch of matrices.
-struct Corner {
-  __device__ __forceinline__ Corner(int64_t task, int64_t rows, int64_t columns) {
-    const int64_t down = CeilDiv(rows, kTile), across = CeilDiv(columns, kTile);
-    batch = task / across / down;
-    row = task / across % down * kTile;
-    column = task % across * kTile;
-  }
-
-  int64_t batch, row, column;
-};
-
-int64_t CountTiles(int64_t batch, int64_t rows, int64_t columns) {
-  return batch * CeilDiv(rows, kTile) * CeilDiv(columns, kTile);
-}
 
 template <class T, class Metric>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerProcessor<Compute<T>>)
@@ -33,33 +18,6 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerProcessor<Compute<
       tiles.Measure(memory, first, rows, corner.batch * args.y_rows + corner.column, columns);
   F* const out = static_cast<F*>(args.out) + first * args.y_rows + corner.column;
   ForEachOwn(rows, columns, [&](int e, int i, int j) { out[i * args.y_rows + j] = distances[e]; });
-}
-
-template <class F>
-__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerProcessor<F>)
-    PullKernel(Tasks tasks, const PullArgs args) {
-  __shared__ TileMemory<F> memory;
-  const Corner corner(tasks.own(), args.x_rows, args.length);
-  const int64_t rows = args.x_rows - corner.row, columns = args.length - corner.column;
-  const int64_t first = corner.batch * args.x_rows + corner.row;
-  const int64_t offset = first * args.length + corner.column;
-  Entries<F> x{};
-  ForEachOwn(rows, columns, [&](int e, int i, int j) {
-    x[e] = static_cast<const F*>(args.x)[offset + i * args.length + j];
-  });
-
-  const F* const weights = static_cast<const F*>(args.weights) + first * args.y_rows;
-  const F* const y = static_cast<const F*>(args.y) + corner.column +
-                     (corner.batch * args.y_rows + ThreadRow()) * args.length;
-  const int own_columns = CeilDiv((columns < kTile ? columns : kTile) - ThreadColumn(), kSide);
-  const auto sums = SumTile(
-      memory, rows, args.y_rows, FetchRows(weights, rows, args.y_rows, OwnRow(0), 1),
-      Fetcher<F>{y + ThreadColumn(), kSide, kSide * args.length, own_columns, ThreadRow(),
-                 ThreadColumn()},
-      [](int, const F* v) { return Values<F, kOwn>{{v[0], v[1], v[2], v[3]}}; },
-      [&](int i, int j, F weight, F other) { return weight * (x[i * kOwn + j] - other); });
-  F* const out = static_cast<F*>(args.out) + offset;
-  ForEachOwn(rows, columns, [&](int e, int i, int j) { out[i * args.length + j] = sums[e]; });
 }
 
 }  // namespace
@@ -77,15 +35,6 @@ Error Run(const PairwiseArgs& args, const Device& device) {
                        kTileThreads, tiles, args);
         });
   });
-}
-
-template <>
-Error Run(const PullArgs& args, const Device& device) {
-  if (!args.has_x_elements()) return nullptr;
-  Queue queue(device);
-  queue.Launch(args.dtype == DType::kFloat64 ? PullKernel<double> : PullKernel<float>,
-               CountTiles(args.batch, args.x_rows, args.length), kTileThreads, args);
-  return queue.error();
 }
 
 }  // namespace normops::cuda

@@ -11,14 +11,14 @@
 #include <cstring>
 #include <limits>
 
-#include "cc/cpu/pairs/screen.h"
+#include "cc/cpu/search/screen.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cc/cpu/pairs/screen.cc"
+#define HWY_TARGET_INCLUDE "cc/cpu/search/screen.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/codes-inl.h"
 #include "cc/cpu/pairs/row_sums-inl.h"
+#include "cc/cpu/search/codes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -234,15 +234,15 @@ void Screen::Load(const float* queries, int64_t query_count) {
   HWY_DYNAMIC_DISPATCH(LoadQueries)(*this, queries);
 }
 
-void Screen::SetBeyond(int64_t query, float score) {
+void Screen::SetBeyond(int64_t query, float entry) {
   const double over_step = 1.0 / tails[query].step, residual = tails[query].residual,
                norm = tails[query].size;
   if (space.form == CodeForm::kProduct) {
     a[query] = (norm + residual) * over_step;
     b[query] = residual * over_step;
-    c[query] = std::isfinite(score) ? -score * over_step : NAN;
+    c[query] = std::isfinite(entry) ? -entry * over_step : NAN;
   } else {
-    const double reach = std::sqrt(score * (1 + kSquareSlack)) + residual;
+    const double reach = std::sqrt(entry * (1 + kSquareSlack)) + residual;
     a[query] = reach * over_step;
     b[query] = -over_step;
     c[query] =

@@ -8,10 +8,10 @@
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cc/cpu/pairs/logsumexp.cc"
+#define HWY_TARGET_INCLUDE "cc/cpu/softmax/logsumexp.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/logits-inl.h"
+#include "cc/cpu/softmax/logits-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -32,7 +32,7 @@ struct ExpSum {
 
 template <class F>
 class LogSumExpPass {
-  using Scoring = InnerProducts<F, 1>;
+  using Formula = InnerProducts<F, 1>;
   using V = Vec<F>;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
@@ -43,11 +43,11 @@ class LogSumExpPass {
   LogSumExpPass(const LogSumExpArgs& args, const ThreadPool& pool)
       : args_(args),
         pool_(pool),
-        scoring_(args.x_rows, args.length),
+        formula_(args.x_rows, args.length),
         logits_(args),
         groups_(args.y_rows),
-        queries_({args.dtype, args.x, args.length}, scoring_.form(), kQueries),
-        column_sums_(args.counted ? args.y_rows : 0) {}
+        queries_({args.dtype, args.x, args.length}, formula_.form(), kQueries),
+        column_sums_(args.row_mask ? args.y_rows : 0) {}
 
   void Run() {
     const int threads = ThreadsForPairs(1.0 * args_.x_rows * args_.y_rows, args_.length, pool_);
@@ -75,8 +75,8 @@ class LogSumExpPass {
     explicit Worker(LogSumExpPass& pass)
         : pass_(pass),
           args_(pass.args_),
-          keys_({args_.dtype, args_.y, args_.length}, pass.scoring_.form(), kKeys),
-          loop_(pass.scoring_) {}
+          keys_({args_.dtype, args_.y, args_.length}, pass.formula_.form(), kKeys),
+          loop_(pass.formula_) {}
 
     HWY_NOINLINE void Run(int64_t group) {
       const Points<F>& queries = pass_.queries_;
@@ -84,12 +84,12 @@ class LogSumExpPass {
       ForEachBlock(
           pass_.groups_[group], BlockKeys<F>(args_.length), pass_.pool_, [&](Range keys) HWY_ATTR {
             keys_.Load(keys);
-            if (args_.counted) {
+            if (args_.row_mask) {
               column_shifts_.assign(keys.size() + kStripKeys, ExpSum<F>().shift);
               column_terms_.assign(keys.size() + kStripKeys, 0);
             }
             loop_.Sweep(queries, {0, queries.count()}, keys_, {0, keys.size()}, *this);
-            for (int64_t i = 0; args_.counted && i < keys.size(); ++i) {
+            for (int64_t i = 0; args_.row_mask && i < keys.size(); ++i) {
               pass_.column_sums_[keys.begin + i].Add({column_shifts_[i], column_terms_[i]});
             }
           });
@@ -98,7 +98,7 @@ class LogSumExpPass {
     HWY_INLINE void operator()(const PairTile<F>& tile) {
       const int64_t query = tile.queries->first() + tile.query, key = keys_.first() + tile.key;
       if (args_.products) Save(tile, query, key);
-      if (args_.counted) {
+      if (args_.row_mask) {
         AddToColumns(tile, 0, query, key);
         AddToColumns(tile, L, query, key + L);
       }
@@ -107,9 +107,9 @@ class LogSumExpPass {
       const bool first = tile.key == 0, last = tile.key + tile.kColumns >= keys_.count();
       for (int64_t r = 0, rows = tile.rows; r < rows; ++r) {
         ExpSum<F>& total = rows_[tile.query + r];
-        const V left = hn::Add(logits.FromProducts(tile.Scores(r, 0), query + r, key), left_bias);
+        const V left = hn::Add(logits.FromProducts(tile.Entries(r, 0), query + r, key), left_bias);
         const V right =
-            hn::Add(logits.FromProducts(tile.Scores(r, L), query + r, key + L), right_bias);
+            hn::Add(logits.FromProducts(tile.Entries(r, L), query + r, key + L), right_bias);
         V terms = first ? hn::Zero(d) : row_terms_[r];
         const V larger = hn::Max(left, right), excess = hn::Sub(larger, hn::Set(d, total.shift));
         if (HWY_UNLIKELY(!hn::AllTrue(d, hn::Le(excess, hn::Set(d, kHeadroom))))) {
@@ -130,8 +130,8 @@ class LogSumExpPass {
     HWY_INLINE void Save(const PairTile<F>& tile, int64_t query, int64_t key) const {
       F* to = static_cast<F*>(args_.products) + pass_.logits_.SavedAt(query, key);
       for (int64_t r = 0; r < tile.rows; ++r, to += kStripKeys) {
-        Store(tile.Scores(r, 0), to);
-        Store(tile.Scores(r, L), to + L);
+        Store(tile.Entries(r, 0), to);
+        Store(tile.Entries(r, L), to + L);
       }
     }
 
@@ -144,8 +144,8 @@ class LogSumExpPass {
       V shift = Load(shifts);
       HWY_UNROLL(6)
       for (int r = 0; r < kTileRows; ++r) {
-        logits[r] = r < tile.rows && args_.counted[query + r]
-                        ? pass_.logits_.FromProducts(tile.Scores(r, column), query + r, key)
+        logits[r] = r < tile.rows && args_.row_mask[query + r]
+                        ? pass_.logits_.FromProducts(tile.Entries(r, column), query + r, key)
                         : hn::Set(d, Logits<F>::kNone);
         shift = hn::Max(shift, logits[r]);
       }
@@ -159,7 +159,7 @@ class LogSumExpPass {
     LogSumExpPass& pass_;
     const LogSumExpArgs& args_;
     Points<F> keys_;
-    TileLoop<Scoring> loop_;
+    TileLoop<Formula> loop_;
     ExpSum<F>* rows_ = nullptr;  // this group's
     // What the current block of keys adds to the tile's rows, and to its own columns.
     Vecs<F, kTileRows> row_terms_;
@@ -168,7 +168,7 @@ class LogSumExpPass {
 
   const LogSumExpArgs& args_;
   const ThreadPool& pool_;
-  const Scoring scoring_;
+  const Formula formula_;
   const Logits<F> logits_;
   const KeyGroups groups_;
   Points<F> queries_;
@@ -181,7 +181,7 @@ void LogSumExpOfPairs(const LogSumExpArgs& args, const ThreadPool& pool) {
     using F = decltype(compute);
     if (args.x_rows > 0 && args.y_rows > 0) return LogSumExpPass<F>(args, pool).Run();
     std::fill_n(static_cast<F*>(args.rows), args.x_rows, Logits<F>::kNone);
-    std::fill_n(static_cast<F*>(args.columns), args.counted ? args.y_rows : 0, Logits<F>::kNone);
+    std::fill_n(static_cast<F*>(args.columns), args.row_mask ? args.y_rows : 0, Logits<F>::kNone);
   });
 }
 

@@ -6,11 +6,11 @@
 // A pass over the pairs finds the crowdings, and one over the positive pairs the loss. Every
 // distance has a gradient, so a second pass makes the rows again and pulls with them. Their weights
 // are symmetric, so that one pull is all of it.
-#if defined(NORMOPS_CPU_PAIRS_LIFTED_LOSS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_LIFTED_LOSS_INL_H_
-#undef NORMOPS_CPU_PAIRS_LIFTED_LOSS_INL_H_
+#if defined(NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_
+#undef NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_LIFTED_LOSS_INL_H_
+#define NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_
 #endif
 
 #include <cmath>
@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "cc/cpu/base/exp-inl.h"
-#include "cc/cpu/pairs/anchors-inl.h"
+#include "cc/cpu/mining/anchors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -128,7 +128,7 @@ class LiftedLoss {
         distances.resize(own.size() + L);
         for (int64_t i = 0; i < own.size(); ++i) {
           const int64_t other = batch.classes.members[own.begin + i];
-          const F square = batch.metric.Score(batch.points.row(anchor), batch.points.row(other));
+          const F square = batch.metric.Entry(batch.points.row(anchor), batch.points.row(other));
           distances[i] = other == anchor ? -1
                                          : batch.metric.Distance(square, batch.points, anchor,
                                                                  batch.points, other);
@@ -217,4 +217,4 @@ class LiftedLoss {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_LIFTED_LOSS_INL_H_
+#endif  // NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_

@@ -4,11 +4,11 @@
 // take the rows of x a block at a time, and deal fixed *groups* of the keys to the threads. A sum
 // for a key is then one thread's alone. A sum for a query has a part from each group, and these are
 // added in order when the block is done.
-#if defined(NORMOPS_CPU_PAIRS_LOGITS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_LOGITS_INL_H_
-#undef NORMOPS_CPU_PAIRS_LOGITS_INL_H_
+#if defined(NORMOPS_CPU_SOFTMAX_LOGITS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_SOFTMAX_LOGITS_INL_H_
+#undef NORMOPS_CPU_SOFTMAX_LOGITS_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_LOGITS_INL_H_
+#define NORMOPS_CPU_SOFTMAX_LOGITS_INL_H_
 #endif
 
 #include <algorithm>
@@ -45,7 +45,7 @@ class KeyGroups {
 
 template <class F>
 class Logits {
-  using Code = hwy::MakeSigned<F>;
+  using NarrowId = hwy::MakeSigned<F>;
   static constexpr Tag<F> d{};
 
  public:
@@ -53,23 +53,23 @@ class Logits {
 
   explicit Logits(const LogSumExp& args)
       : x_rows_(args.x_rows),
-        x_codes_(args.x_ids, args.x_ids + args.x_rows),
-        y_codes_(args.y_ids, args.y_ids + args.y_rows),
+        x_ids_(args.x_ids, args.x_ids + args.x_rows),
+        y_ids_(args.y_ids, args.y_ids + args.y_rows),
         bias_(static_cast<const F*>(args.bias), static_cast<const F*>(args.bias) + args.y_rows) {
-    // A code is as wide as a logit, so that a SIMD vector holds equally many.
-    if (!std::equal(x_codes_.begin(), x_codes_.end(), args.x_ids) ||
-        !std::equal(y_codes_.begin(), y_codes_.end(), args.y_ids)) {
+    // A narrow id is as wide as a logit, so that a SIMD vector holds equally many.
+    if (!std::equal(x_ids_.begin(), x_ids_.end(), args.x_ids) ||
+        !std::equal(y_ids_.begin(), y_ids_.end(), args.y_ids)) {
       Renumber(args);
     }
     // Lanes past the last key repeat it, and must be left out whenever it is.
-    y_codes_.resize(args.y_rows + kStripKeys, y_codes_.back());
+    y_ids_.resize(args.y_rows + kStripKeys, y_ids_.back());
     bias_.resize(args.y_rows + kStripKeys, kNone);
   }
 
   // Of one query and a SIMD vector of keys, without the bias.
   HWY_INLINE Vec<F> FromProducts(Vec<F> products, int64_t query, int64_t key) const {
     const hn::RebindToSigned<Tag<F>> di;
-    const auto same = hn::Eq(hn::Set(di, x_codes_[query]), hn::LoadU(di, &y_codes_[key]));
+    const auto same = hn::Eq(hn::Set(di, x_ids_[query]), hn::LoadU(di, &y_ids_[key]));
     return hn::IfThenElse(hn::RebindMask(d, same), hn::Set(d, kNone), products);
   }
   HWY_INLINE Vec<F> Bias(int64_t key) const { return Load(&bias_[key]); }
@@ -84,16 +84,16 @@ class Logits {
   void Renumber(const LogSumExp& args) {
     std::vector<int64_t> sorted(args.x_ids, args.x_ids + args.x_rows);
     std::sort(sorted.begin(), sorted.end());
-    const auto code = [&](int64_t id) -> Code {
+    const auto narrowed = [&](int64_t id) -> NarrowId {
       const auto found = std::lower_bound(sorted.begin(), sorted.end(), id);
       return found != sorted.end() && *found == id ? found - sorted.begin() : -1;
     };
-    std::transform(args.x_ids, args.x_ids + args.x_rows, x_codes_.begin(), code);
-    std::transform(args.y_ids, args.y_ids + args.y_rows, y_codes_.begin(), code);
+    std::transform(args.x_ids, args.x_ids + args.x_rows, x_ids_.begin(), narrowed);
+    std::transform(args.y_ids, args.y_ids + args.y_rows, y_ids_.begin(), narrowed);
   }
 
   const int64_t x_rows_;
-  std::vector<Code> x_codes_, y_codes_;
+  std::vector<NarrowId> x_ids_, y_ids_;
   std::vector<F> bias_;
 };
 
@@ -101,4 +101,4 @@ class Logits {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_LOGITS_INL_H_
+#endif  // NORMOPS_CPU_SOFTMAX_LOGITS_INL_H_

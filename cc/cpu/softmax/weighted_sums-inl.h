@@ -1,9 +1,9 @@
 // Weighted sums of a few points: a small matrix product, with the lanes along the coordinates.
-#if defined(NORMOPS_CPU_PAIRS_WEIGHTED_SUMS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_WEIGHTED_SUMS_INL_H_
-#undef NORMOPS_CPU_PAIRS_WEIGHTED_SUMS_INL_H_
+#if defined(NORMOPS_CPU_SOFTMAX_WEIGHTED_SUMS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_SOFTMAX_WEIGHTED_SUMS_INL_H_
+#undef NORMOPS_CPU_SOFTMAX_WEIGHTED_SUMS_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_WEIGHTED_SUMS_INL_H_
+#define NORMOPS_CPU_SOFTMAX_WEIGHTED_SUMS_INL_H_
 #endif
 
 #include <algorithm>
@@ -121,4 +121,4 @@ class Summands {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_WEIGHTED_SUMS_INL_H_
+#endif  // NORMOPS_CPU_SOFTMAX_WEIGHTED_SUMS_INL_H_

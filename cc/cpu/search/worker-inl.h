@@ -3,12 +3,12 @@
 // Each block of keys goes through the screen where that pays, and otherwise through the tile loop.
 // Which it is depends on what the thread has found so far, and the result must not. So wherever
 // there is a screen, the tile loop only rules keys out too, and every distance that is kept comes
-// from Score.
-#if defined(NORMOPS_CPU_PAIRS_SEARCH_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_SEARCH_INL_H_
-#undef NORMOPS_CPU_PAIRS_SEARCH_INL_H_
+// from Entry.
+#if defined(NORMOPS_CPU_SEARCH_WORKER_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_SEARCH_WORKER_INL_H_
+#undef NORMOPS_CPU_SEARCH_WORKER_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_SEARCH_INL_H_
+#define NORMOPS_CPU_SEARCH_WORKER_INL_H_
 #endif
 
 #include <algorithm>
@@ -19,7 +19,7 @@
 #include "cc/cpu/base/counters.h"
 #include "cc/cpu/pairs/blocks-inl.h"
 #include "cc/cpu/pairs/metrics-inl.h"
-#include "cc/cpu/pairs/screen.h"
+#include "cc/cpu/search/screen.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -70,7 +70,7 @@ class SearchWorker {
         args_(job.args),
         blocks_(args_),
         metric_(blocks_.metric),
-        rescores_((job.codes || args_.by_product) && metric_.method() == SumMethod::kProducts),
+        remeasures_((job.codes || args_.by_product) && metric_.method() == SumMethod::kProducts),
         given_queries_({args_.dtype, args_.x, args_.length}, {}, kRowsOnly),
         given_keys_({args_.dtype, args_.y, args_.length}, {}, kRowsOnly),
         key_rows_({args_.dtype, args_.y, args_.length}, {metric_.form().unit_length}, kRowsOnly) {
@@ -103,7 +103,7 @@ class SearchWorker {
     for (int64_t row = 0, rows = tile.rows; row < rows; ++row) {
       const Vec<F> limit = hn::Set(d, tile_beyond_[tile.query + row]);
       const auto far =
-          hn::And(hn::Ge(tile.Scores(row, 0), limit), hn::Ge(tile.Scores(row, kLanes<F>), limit));
+          hn::And(hn::Ge(tile.Entries(row, 0), limit), hn::Ge(tile.Entries(row, kLanes<F>), limit));
       if (HWY_UNLIKELY(!hn::AllTrue(d, far))) OfferRow(tile, row);
     }
   }
@@ -113,19 +113,20 @@ class SearchWorker {
     return job_.nearest.At(task_.part, task_.queries.begin + query);
   }
 
-  // The score from which on a key cannot get in. Keys come in ascending order, so a tie loses.
-  F Beyond(int64_t query) const { return metric_.ScoreBeyond(Heap(query).bound()); }
+  // The entry from which on a key cannot get in. Keys come in ascending order, so a tie loses.
+  F Beyond(int64_t query) const { return metric_.EntryBeyond(Heap(query).bound()); }
 
   void UpdateTileBeyond(int64_t query) {
     const F beyond = Beyond(query);
     tile_beyond_[query] =
-        rescores_ ? metric_.TileScoreBeyond(beyond, blocks_.queries, query, largest_key_) : beyond;
+        remeasures_ ? metric_.TileEntryBeyond(beyond, blocks_.queries, query, largest_key_)
+                    : beyond;
   }
 
   HWY_NOINLINE void Sweep(Range keys) {
     blocks_.keys.Load(keys);
-    if (rescores_) largest_key_ = metric_.LargestKey(blocks_.keys);
-    if (rescores_ || screen_ || keys.begin == task_.keys.begin) {
+    if (remeasures_) largest_key_ = metric_.LargestKey(blocks_.keys);
+    if (remeasures_ || screen_ || keys.begin == task_.keys.begin) {
       for (int64_t query = 0; query < task_.queries.size(); ++query) UpdateTileBeyond(query);
     }
     blocks_.Sweep(keys, *this);
@@ -136,14 +137,14 @@ class SearchWorker {
     const int64_t query = tile.query + row;
     for (int64_t column = 0; column < tile.columns; column += kLanes<F>) {
       const auto near = hn::AndNot(
-          hn::Ge(tile.Scores(row, column), hn::Set(d, tile_beyond_[query])), tile.Inside(column));
+          hn::Ge(tile.Entries(row, column), hn::Set(d, tile_beyond_[query])), tile.Inside(column));
       if (hn::AllFalse(d, near)) continue;
       F distances[kLanes<F>];
-      if (!rescores_) Store(metric_.Distances(tile, row, column), distances);
+      if (!remeasures_) Store(metric_.Distances(tile, row, column), distances);
       ForEachLane<F>(near, [&](int64_t lane) HWY_ATTR {
         const int64_t key = tile.key + column + lane;
         Offer(query, tile.keys->first() + key,
-              rescores_ ? Measure(query, *tile.keys, key) : distances[lane]);
+              remeasures_ ? Measure(query, *tile.keys, key) : distances[lane]);
       });
     }
     UpdateTileBeyond(query);
@@ -184,8 +185,8 @@ class SearchWorker {
   }
 
   HWY_INLINE F Measure(int64_t query, const Points<F>& keys, int64_t key) const {
-    const F score = metric_.Score(blocks_.queries.row(query), keys.row(key));
-    return metric_.Distance(score, blocks_.queries, query, keys, key);
+    const F entry = metric_.Entry(blocks_.queries.row(query), keys.row(key));
+    return metric_.Distance(entry, blocks_.queries, query, keys, key);
   }
 
   // Returns whether the heap may have changed.
@@ -203,7 +204,7 @@ class SearchWorker {
   BlockPair<Metric> blocks_;
   const Metric& metric_;
 
-  const bool rescores_;
+  const bool remeasures_;
   F largest_key_ = 0;
   F tile_beyond_[kMaxBlockQueries];
 
@@ -218,4 +219,4 @@ class SearchWorker {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_SEARCH_INL_H_
+#endif  // NORMOPS_CPU_SEARCH_WORKER_INL_H_

@@ -8,10 +8,10 @@
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cc/cpu/pairs/neighbors.cc"
+#define HWY_TARGET_INCLUDE "cc/cpu/search/search.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/search-inl.h"
+#include "cc/cpu/search/worker-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {

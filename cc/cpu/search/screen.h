@@ -19,8 +19,8 @@
 // key in, against some 16 in the test and 24 in the float distance that it stands in for. Each
 // residual has 1.5e-5 of the vector's length to spare, which covers the float product, and the
 // rounding in centring or normalising. A NaN anywhere lets the key in.
-#ifndef NORMOPS_CPU_PAIRS_SCREEN_H_
-#define NORMOPS_CPU_PAIRS_SCREEN_H_
+#ifndef NORMOPS_CPU_SEARCH_SCREEN_H_
+#define NORMOPS_CPU_SEARCH_SCREEN_H_
 
 #include <cstdint>
 #include <vector>
@@ -54,8 +54,8 @@ struct Screen {
   static constexpr int64_t kFewQueries = 4;
 
   void Load(const float* queries, int64_t query_count);
-  // From now on a key is out if its score, a squared distance or a negated product, is above this.
-  void SetBeyond(int64_t query, float score);
+  // From now on a key is out if its entry, a squared distance or a negated product, is above this.
+  void SetBeyond(int64_t query, float entry);
   // Each query's survivors come in ascending order. Gives up, and returns false, past `limit` of
   // them.
   bool Run(const uint8_t* key_codes, int64_t keys, int64_t limit,
@@ -72,4 +72,4 @@ struct Screen {
 
 }  // namespace normops::cpu
 
-#endif  // NORMOPS_CPU_PAIRS_SCREEN_H_
+#endif  // NORMOPS_CPU_SEARCH_SCREEN_H_

@@ -1,19 +1,19 @@
 // What the mining losses share: each sample in turn is an *anchor*, whose row of distances is
 // searched while it is in cache. Its *positives* are the others of its class, and the rest are its
 // *negatives*.
-#if defined(NORMOPS_CPU_PAIRS_ANCHORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_ANCHORS_INL_H_
-#undef NORMOPS_CPU_PAIRS_ANCHORS_INL_H_
+#if defined(NORMOPS_CPU_MINING_ANCHORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_MINING_ANCHORS_INL_H_
+#undef NORMOPS_CPU_MINING_ANCHORS_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_ANCHORS_INL_H_
+#define NORMOPS_CPU_MINING_ANCHORS_INL_H_
 #endif
 
 #include <limits>
 #include <vector>
 
 #include "cc/core/mining_args.h"
+#include "cc/cpu/mining/classes.h"
 #include "cc/cpu/pairs/blocks-inl.h"
-#include "cc/cpu/pairs/classes.h"
 #include "cc/cpu/pairs/metrics-inl.h"
 #include "cc/cpu/pairs/pull-inl.h"
 
@@ -165,7 +165,7 @@ class AnchorRows {
 
  private:
   const MiningBatch<Metric>& batch_;
-  TileLoop<typename Metric::Scoring> loop_;
+  TileLoop<typename Metric::Formula> loop_;
   const int64_t padded_size_;
   Scratch<F> rows_;
   int64_t first_ = 0;
@@ -188,4 +188,4 @@ void ForEachAnchorBlock(const MiningBatch<Metric>& batch, Range anchors, MakeWor
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_ANCHORS_INL_H_
+#endif  // NORMOPS_CPU_MINING_ANCHORS_INL_H_

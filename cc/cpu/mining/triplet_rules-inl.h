@@ -3,18 +3,18 @@
 //   Count(classes)       what the sum of the terms is divided by;
 //   MostUsed(positives)  how many of an anchor's distances its terms can depend on;
 //   Mine(row)            the sum of the anchor's terms. It adds their derivatives to `row.slopes`.
-#if defined(NORMOPS_CPU_PAIRS_TRIPLET_RULES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_TRIPLET_RULES_INL_H_
-#undef NORMOPS_CPU_PAIRS_TRIPLET_RULES_INL_H_
+#if defined(NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_
+#undef NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_TRIPLET_RULES_INL_H_
+#define NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_
 #endif
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
-#include "cc/cpu/pairs/anchors-inl.h"
+#include "cc/cpu/mining/anchors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -117,19 +117,20 @@ class SemiHardRule {
     const int64_t count = row.positives.size();
     int64_t size = L;
     while (size <= count) size *= 2;
-    edges_.assign(size, kInfinity);
-    for (int64_t i = 0; i < count; ++i) edges_[i] = row.positives[i].distance;
+    boundaries_.assign(size, kInfinity);
+    for (int64_t i = 0; i < count; ++i) boundaries_[i] = row.positives[i].distance;
 
-    // A binary search in every lane. Its first steps need so few edges that a register holds them.
+    // A binary search in every lane. Its first steps need so few boundaries that a register holds
+    // them.
     const hn::RebindToSigned<Tag<F>> di;
-    HWY_ALIGN F coarse_edges[L];
-    for (int64_t i = 0; i < L; ++i) coarse_edges[i] = edges_[(i + 1) * (size / L) - 1];
-    const Vec<F> coarse = hn::Load(d, coarse_edges);
+    HWY_ALIGN F coarse_boundaries[L];
+    for (int64_t i = 0; i < L; ++i) coarse_boundaries[i] = boundaries_[(i + 1) * (size / L) - 1];
+    const Vec<F> coarse = hn::Load(d, coarse_boundaries);
     const F* const distances = row.negatives.distances;
     const int64_t padded_size = row.negatives.padded_size;
     gaps_.resize(padded_size);
-    const auto advance = [&](auto gap, int64_t step, Vec<F> edge, int64_t i) HWY_ATTR {
-      const auto passed = hn::RebindMask(di, hn::Lt(edge, hn::Load(d, distances + i)));
+    const auto advance = [&](auto gap, int64_t step, Vec<F> boundary, int64_t i) HWY_ATTR {
+      const auto passed = hn::RebindMask(di, hn::Lt(boundary, hn::Load(d, distances + i)));
       return hn::Add(gap, hn::IfThenElseZero(passed, hn::Set(di, step)));
     };
     for (int64_t i = 0; i < padded_size; i += L) {
@@ -144,8 +145,8 @@ class SemiHardRule {
     for (int64_t step = size / L / 2; step > 0; step /= 2) {
       for (int64_t i = 0; i < padded_size; i += L) {
         const auto gap = hn::Load(di, gaps_.data() + i);
-        const Vec<F> edge = hn::GatherIndex(d, edges_.data() + step - 1, gap);
-        hn::Store(advance(gap, step, edge, i), di, gaps_.data() + i);
+        const Vec<F> boundary = hn::GatherIndex(d, boundaries_.data() + step - 1, gap);
+        hn::Store(advance(gap, step, boundary, i), di, gaps_.data() + i);
       }
     }
 
@@ -161,7 +162,7 @@ class SemiHardRule {
     }
   }
 
-  std::vector<F> edges_, gap_distances_;
+  std::vector<F> boundaries_, gap_distances_;
   std::vector<int64_t> gap_samples_;
   Scratch<hwy::MakeSigned<F>> gaps_;
 };
@@ -170,4 +171,4 @@ class SemiHardRule {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_TRIPLET_RULES_INL_H_
+#endif  // NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_

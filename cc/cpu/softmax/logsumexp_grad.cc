@@ -8,11 +8,11 @@
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cc/cpu/pairs/logsumexp_grad.cc"
+#define HWY_TARGET_INCLUDE "cc/cpu/softmax/logsumexp_grad.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/logits-inl.h"
-#include "cc/cpu/pairs/weighted_sums-inl.h"
+#include "cc/cpu/softmax/logits-inl.h"
+#include "cc/cpu/softmax/weighted_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -35,7 +35,7 @@ struct Results {
 
 template <class F>
 class GradientPass {
-  using Scoring = InnerProducts<F, 1>;
+  using Formula = InnerProducts<F, 1>;
   using V = Vec<F>;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
@@ -46,12 +46,12 @@ class GradientPass {
   GradientPass(const LogSumExpGradArgs& args, const ThreadPool& pool)
       : args_(args),
         pool_(pool),
-        scoring_(args.x_rows, args.length),
+        formula_(args.x_rows, args.length),
         logits_(args),
         groups_(args.y_rows),
         rows_(args.rows, args.drows, args.x_rows),
-        columns_(args.columns, args.dcolumns, args.counted ? args.y_rows : 0),
-        queries_({args.dtype, args.x, args.length}, scoring_.form(), kQueries),
+        columns_(args.columns, args.dcolumns, args.row_mask ? args.y_rows : 0),
+        queries_({args.dtype, args.x, args.length}, formula_.form(), kQueries),
         dbias_(args.y_rows + kStripKeys) {}
 
   void Run() {
@@ -104,9 +104,9 @@ class GradientPass {
     explicit Worker(GradientPass& pass)
         : pass_(pass),
           args_(pass.args_),
-          keys_({args_.dtype, args_.y, args_.length}, pass.scoring_.form(),
+          keys_({args_.dtype, args_.y, args_.length}, pass.formula_.form(),
                 args_.products ? kRowsOnly : kKeys),
-          loop_(pass.scoring_),
+          loop_(pass.formula_),
           square_(kSide * kSide, 0) {}
 
     HWY_NOINLINE void Run(int64_t group) {
@@ -139,7 +139,7 @@ class GradientPass {
         return loop_.Sweep(queries, rows, keys_, {0, keys_.count()},
                            [&](const PairTile<F>& tile) HWY_ATTR {
                              F* const to = &square_[(tile.query - rows.begin) * kSide + tile.key];
-                             Weigh(tile.scores, tile.kColumns, queries.first() + tile.query,
+                             Weigh(tile.entries, tile.kColumns, queries.first() + tile.query,
                                    tile.rows, keys_.first() + tile.key, to);
                            });
       }
@@ -158,7 +158,7 @@ class GradientPass {
       const Logits<F>& logits = pass_.logits_;
       const F* const logs = &pass_.rows_.logs[query];
       const F* const gradients = &pass_.rows_.gradients[query];
-      const bool* const counted = args_.counted;
+      const bool* const row_mask = args_.row_mask;
       const Vecs<F, 2> bias{logits.Bias(key), logits.Bias(key + L)};
       auto dbias = Vecs<F, 2>::Zero();
       for (int64_t r = 0; r < rows; ++r) {
@@ -170,7 +170,7 @@ class GradientPass {
           const V share = Exp<F>(hn::Sub(hn::Add(logit, bias[half]), hn::Set(d, logs[r])));
           V weight = hn::Mul(share, hn::Set(d, gradients[r]));
           dbias[half] = hn::Add(dbias[half], weight);
-          if (counted && counted[query + r]) {
+          if (row_mask && row_mask[query + r]) {
             weight = hn::MulAdd(Exp<F>(hn::Sub(logit, Load(&pass_.columns_.logs[first]))),
                                 Load(&pass_.columns_.gradients[first]), weight);
           }
@@ -185,13 +185,13 @@ class GradientPass {
     const LogSumExpGradArgs& args_;
     Points<F> keys_;
     Summands<F> key_summands_;
-    TileLoop<Scoring> loop_;
+    TileLoop<Formula> loop_;
     Scratch<F> square_;
   };
 
   const LogSumExpGradArgs& args_;
   const ThreadPool& pool_;
-  const Scoring scoring_;
+  const Formula formula_;
   const Logits<F> logits_;
   const KeyGroups groups_;
   const Results<F> rows_, columns_;

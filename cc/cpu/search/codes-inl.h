@@ -1,10 +1,10 @@
 // Makes a vector's codes. Past one subtraction and one product all is in integers, so that every
 // SIMD target gives the same bytes.
-#if defined(NORMOPS_CPU_PAIRS_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_CODES_INL_H_
-#undef NORMOPS_CPU_PAIRS_CODES_INL_H_
+#if defined(NORMOPS_CPU_SEARCH_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_SEARCH_CODES_INL_H_
+#undef NORMOPS_CPU_SEARCH_CODES_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_CODES_INL_H_
+#define NORMOPS_CPU_SEARCH_CODES_INL_H_
 #endif
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 #include <cstring>
 
 #include "cc/cpu/base/simd-inl.h"
-#include "cc/cpu/pairs/screen.h"
+#include "cc/cpu/search/screen.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -112,4 +112,4 @@ class Encoder {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_CODES_INL_H_
+#endif  // NORMOPS_CPU_SEARCH_CODES_INL_H_

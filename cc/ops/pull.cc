@@ -1,23 +1,9 @@
-// The matrix of distances, and the sum that its gradient is made of.
+// The weighted sum of differences that the gradient of every distance is made of.
 #include "cc/ops/point_sets.h"
 #include "cc/ops/register.h"
 
 namespace normops {
 namespace {
-
-class PairwiseDistance : public PointSetsSignature {
- public:
-  static constexpr char kOp[] = "Normops>PairwiseDistance";
-
-  PairwiseDistance() : PointSetsSignature("pairwise_distance") {}
-  absl::Status ReadAttrs(const Attrs& attrs) { return ReadMetricAttrs(attrs); }
-  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const;
-  PairwiseArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
-  int OutputAxis(InputAxis from, int) const {
-    if (from.axis == from.rank - 1) return kNoAxis;
-    return from.axis == from.rank - 2 ? from.axis + from.input : from.axis;
-  }
-};
 
 class PairwisePull : public PointSetsSignature {
  public:
@@ -29,15 +15,6 @@ class PairwisePull : public PointSetsSignature {
   PullArgs Bind(const Shapes& inputs, const Buffers& buffers) const;
   int OutputAxis(InputAxis from, int) const { return from.input == 0 ? from.axis : kNoAxis; }
 };
-
-absl::StatusOr<Shapes> PairwiseDistance::OutputShapes(const Shapes& inputs) const {
-  TF_ASSIGN_OR_RETURN(const Shape pairs, PairsShape(inputs[0], inputs[1]));
-  return Shapes{pairs};
-}
-
-PairwiseArgs PairwiseDistance::Bind(const Shapes& inputs, const Buffers& buffers) const {
-  return {BindInputs(inputs, buffers), buffers.outputs[0]};
-}
 
 absl::Status PairwisePull::ReadAttrs(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
@@ -53,15 +30,6 @@ absl::StatusOr<Shapes> PairwisePull::OutputShapes(const Shapes& inputs) const {
 PullArgs PairwisePull::Bind(const Shapes& inputs, const Buffers& buffers) const {
   return {BindInputs(inputs, buffers), buffers.inputs[2], buffers.outputs[0]};
 }
-
-// out[..., i, j] = the distance of x[..., i, :] to y[..., j, :].
-NORMOPS_REGISTER_OP(PairwiseDistance)
-    .Input("x: T")
-    .Input("y: T")
-    .Output("out: Tout")
-    .Attr(kMetric)
-    .Attr(kComputeType)
-    .Attr(kFloatType);
 
 // out[..., i, :] = the sum over j of weights[..., i, j] * (x[..., i, :] - y[..., j, :]). With the
 // right weights, this is the gradient of each metric.

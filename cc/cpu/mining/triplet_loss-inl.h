@@ -4,17 +4,17 @@
 // An edge pulls on both of its ends. Its anchor's thread adds the one pull at once. The other is
 // added afterwards by the thread that owns that sample, in the order of the anchors, so that no sum
 // depends on the threads.
-#if defined(NORMOPS_CPU_PAIRS_TRIPLET_LOSS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMOPS_CPU_PAIRS_TRIPLET_LOSS_INL_H_
-#undef NORMOPS_CPU_PAIRS_TRIPLET_LOSS_INL_H_
+#if defined(NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_
+#undef NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_
 #else
-#define NORMOPS_CPU_PAIRS_TRIPLET_LOSS_INL_H_
+#define NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_
 #endif
 
 #include <algorithm>
 #include <vector>
 
-#include "cc/cpu/pairs/triplet_rules-inl.h"
+#include "cc/cpu/mining/triplet_rules-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -184,4 +184,4 @@ class TripletLoss {
 }  // namespace normops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // NORMOPS_CPU_PAIRS_TRIPLET_LOSS_INL_H_
+#endif  // NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_

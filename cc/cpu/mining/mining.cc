@@ -6,11 +6,11 @@
 #include "cc/cpu/backend.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cc/cpu/pairs/mining.cc"
+#define HWY_TARGET_INCLUDE "cc/cpu/mining/mining.cc"
 #include "hwy/foreach_target.h"
 
-#include "cc/cpu/pairs/lifted_loss-inl.h"
-#include "cc/cpu/pairs/triplet_loss-inl.h"
+#include "cc/cpu/mining/lifted_loss-inl.h"
+#include "cc/cpu/mining/triplet_loss-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {

@@ -1,6 +1,6 @@
 // The samples of a labelled batch that are present, and their classes.
-#ifndef NORMOPS_CPU_PAIRS_CLASSES_H_
-#define NORMOPS_CPU_PAIRS_CLASSES_H_
+#ifndef NORMOPS_CPU_MINING_CLASSES_H_
+#define NORMOPS_CPU_MINING_CLASSES_H_
 
 #include <algorithm>
 #include <numeric>
@@ -41,4 +41,4 @@ struct Classes {
 
 }  // namespace normops::cpu
 
-#endif  // NORMOPS_CPU_PAIRS_CLASSES_H_
+#endif  // NORMOPS_CPU_MINING_CLASSES_H_
