@@ -49,6 +49,18 @@ def tensorflow(version: str) -> Path:
 
     def install(folder: Path) -> None:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        # Its headers and libraries are the same for every Python, and the oldest release has no
+        # wheel for the newest Pythons.
+        pip += ["--python-version", "3.12", "--only-binary", ":all:"]
         subprocess.run([*pip, "--target", folder, f"tensorflow=={version}"], check=True)
 
     return _cached(f"tensorflow-{version}", install) / "tensorflow"
+
+
+def xla_gpu_compiler() -> Path:
+    """A Python that has JAX's CUDA plugin, whose compiler needs no card. It is for a benchmark."""
+    python = from_conda_forge("jax-python", "python=3.12", "pip") / "bin/python"
+    packages = ["jax", "jaxlib", "jax-cuda13-pjrt", "jax-cuda13-plugin"]
+    pip = [python, "-m", "pip", "install", "--quiet"]
+    subprocess.run([*pip, *(f"{name}==0.12.1" for name in packages)], check=True, stdout=sys.stderr)
+    return python

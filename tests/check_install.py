@@ -92,7 +92,8 @@ def check(name, work, fresh):
 
     selection = "not dev" if kernels else "not dev and not kernels"
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "-m", selection]
-    pytest += ["-k", "not memory"]  # which is slow, and the same in every installation
+    # These are slow. Memory is the same in every installation, and the GPU's route is stock ops.
+    pytest += ["-k", "not memory" if kernels else "not memory and not GPU"]
     paths = [f"tests/{path}" for path in tests]
     flags = shlex.split(os.environ.get("PYTEST_FLAGS", ""))
     run(*pytest, *flags, *paths, cwd=work, TF_NORMOPS_KERNELS="1" if kernels else "")

@@ -42,10 +42,13 @@ def fresh_keras():
     keras.mixed_precision.set_global_policy("float32")
 
 
-@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernels), "stock"])
+@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernels), "stock", "GPU route"])
 def form(request):
-    """Runs a test as it is, and inside portable()."""
+    """Runs a test as it is, inside portable(), and by the forms that a GPU takes."""
+    from gpu_route import gpu_route
+
     import tf_normops
 
-    with tf_normops.portable() if request.param == "stock" else contextlib.nullcontext():
+    scopes = {"stock": tf_normops.portable, "GPU route": gpu_route}
+    with scopes.get(request.param, contextlib.nullcontext)():
         yield request.param

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import ROOT
 
 import tf_normops
 
@@ -31,7 +32,7 @@ def test_example(item):
 
 
 def test_readme(tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", readme, re.S)
     monkeypatch.chdir(tmp_path)
     exec(example, names := {})
@@ -41,3 +42,21 @@ def test_readme(tmp_path, monkeypatch):
     distances, ids = loaded.serve(np.float32(names["images"][:9]))
     np.testing.assert_array_equal(ids[:, 0], range(9))
     np.testing.assert_allclose(distances[:, 0], 0, atol=1e-5)
+
+
+def test_the_readmes_results():
+    (session,) = re.findall(r"```pycon\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    example = doctest.DocTestParser().get_doctest(session, {}, "README", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.dev
+@pytest.mark.parametrize("page", ["api", "gpu", "losses", "numerics", "retrieval"])
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    """The other blocks are signatures."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    examples = [block for block in blocks if "tf_normops" in block]
+    assert examples[0] == blocks[0]
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples), {})

@@ -11,7 +11,7 @@ from tf_normops._ops.row_distance import l2_distance, squared_l2_distance
 from tf_normops._retrieval.batches import class_balanced_batches
 from tf_normops._retrieval.scores import retrieval_scores
 from tf_normops._runtime.library import build_info
-from tf_normops._runtime.portable import portable
+from tf_normops._runtime.scopes import for_device, portable
 from tf_normops._version import __version__
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "class_balanced_batches",
     "cosine_similarity",
     "cross_channel_norm",
+    "for_device",
     "l2_distance",
     "l2_normalize",
     "layers",

@@ -1,8 +1,19 @@
-"""`python -m tf_normops` prints what to paste into a bug report. It fails if a check does."""
+"""Checks every op on every device, and prints what to paste into a bug report."""
 
+import argparse
 import sys
 
-from tf_normops._self_check import report
+from tf_normops import _self_check, _speed
 
 if __name__ == "__main__":
-    sys.exit(not report())
+    parser = argparse.ArgumentParser("python -m tf_normops", description=__doc__)
+    parser.add_argument(
+        "--speed",
+        action="store_true",
+        help="also time each loss and the search beside its plain line",
+    )
+    options = parser.parse_args()
+    passed = _self_check.report()
+    if options.speed:
+        _speed.report()
+    sys.exit(not passed)

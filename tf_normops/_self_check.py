@@ -12,8 +12,8 @@ import tensorflow as tf
 
 import tf_normops
 from tf_normops import losses
-from tf_normops._runtime.devices import kernel_can_run
-from tf_normops._runtime.op import Tensors
+from tf_normops._ops.l2_normalize import L2_NORMALIZE
+from tf_normops._tensors import Tensors
 
 # Each takes two matrices of one shape.
 Check = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -68,13 +68,13 @@ def _step(check: Check, rows: int, stock: bool = False, xla: bool = False) -> Ca
     return lambda: [tensor.numpy() for tensor in traced(*inputs)]
 
 
-def _verdict(run: Callable[[], Tensors], expected: Tensors) -> str:
+def _verdict(run: Callable[[], Tensors], expected: Tensors, tolerance: float) -> str:
     try:
         pairs = zip(run(), expected, strict=True)
     except tf.errors.OpError as error:
         return f"FAILED ({error.message})"
     worst = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
-    return "ok" if worst < 1e-3 else f"FAILED (off by {worst:.1e})"
+    return "ok" if worst < tolerance else f"FAILED (off by {worst:.1e})"
 
 
 def _milliseconds(run: Callable[[], Tensors]) -> str:
@@ -84,10 +84,14 @@ def _milliseconds(run: Callable[[], Tensors]) -> str:
 def _check_device(device: str) -> bool:
     passed = True
     for name, check in CHECKS.items():
+        # A GPU's softmax is only as fine as its matmul, which by default has TF32's 11 bits.
+        tolerance = 1e-2 if name == "pairwise_logsumexp" and "CPU" not in device else 1e-3
         with tf.device("CPU"):
             expected = _step(check, 32, stock=True)()
         with tf.device(device):
-            graph, xla = (_verdict(_step(check, 32, xla=xla), expected) for xla in (False, True))
+            graph, xla = (
+                _verdict(_step(check, 32, xla=xla), expected, tolerance) for xla in (False, True)
+            )
         print(f"  {name:24} graph {graph}, XLA {xla}")
         passed &= graph == xla == "ok"
     with tf.device(device):
@@ -100,17 +104,19 @@ def _check_device(device: str) -> bool:
 def report() -> bool:
     """Prints it all, and returns whether every check passed."""
     tf.get_logger().setLevel("ERROR")  # every check is a new trace, which TensorFlow would warn of
-    tf.config.experimental.enable_tensor_float_32_execution(False)
     print(
         f"tf_normops {tf_normops.__version__}, TensorFlow {tf.__version__}, Keras "
         f"{keras.__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
     print(tf_normops.build_info())
+    print("TF32:", tf.config.experimental.tensor_float_32_execution_enabled())
     for gpu in tf.config.list_physical_devices("GPU"):
         print(gpu.name, tf.config.experimental.get_device_details(gpu))
     passed = True
     for device in tf.config.list_logical_devices():
-        print(f"{device.name}, by {'kernels' if kernel_can_run() else 'stock forms'}:")
+        with tf.device(device.name):
+            forms = "kernels" if L2_NORMALIZE.kernel_can_run() else "stock forms"
+        print(f"{device.name}, by {forms}:")
         passed &= _check_device(device.name)
     print("All checks passed." if passed else "Some checks FAILED.")
     return passed

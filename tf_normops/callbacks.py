@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from tf_normops._ops.metrics import SEARCH_METRICS, check_metric
+from tf_normops import _arguments as arguments
 from tf_normops._retrieval.labels import label_array
 from tf_normops._retrieval.scores import check_ks, retrieval_scores
+from tf_normops._stock.metrics import SEARCH_METRICS
 
 __all__ = ["RetrievalScores"]
 
@@ -53,7 +54,10 @@ class RetrievalScores(keras.callbacks.Callback):
             raise ValueError(f"{name}: one of keys and key_labels is None, but they go together")
         self.x, self.y = x, label_array(name, "y", y)
         self.keys, self.key_labels = keys, key_labels
-        self.ks, self.metric = check_ks(name, ks), check_metric(name, metric, SEARCH_METRICS)
+        self.ks, self.metric = (
+            check_ks(name, ks),
+            arguments.choice(name, "metric", metric, SEARCH_METRICS),
+        )
         self.embedder, self.batch_size = embedder, batch_size
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:

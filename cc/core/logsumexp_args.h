@@ -23,6 +23,8 @@ struct LogSumExpArgs : LogSumExp {
   void* rows;      // for each row of x
   void* columns;   // for each row of y
   void* products;  // optional; for the gradient, in strips
+  // Optional. For each result, how far rounding it to `dtype` has raised it.
+  double *row_errors = nullptr, *column_errors = nullptr;
 };
 
 struct LogSumExpGradArgs : LogSumExp {

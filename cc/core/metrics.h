@@ -67,7 +67,8 @@ struct CosineDistance {
   }
   template <class F>
   static F SquareBeyond(F distance, F) {
-    return 2 * distance;
+    // FromSquare gives nothing above 2, however large the square.
+    return distance > 2 ? std::numeric_limits<F>::quiet_NaN() : 2 * distance;
   }
   template <class F>
   static F Slope(F) {

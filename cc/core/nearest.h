@@ -23,8 +23,12 @@ struct Nearest {
   // A key at this distance or beyond can only get in by a lower index. NaN until the heap is full.
   NORMOPS_HOST_DEVICE F bound() const { return distances[0]; }
 
+  NORMOPS_HOST_DEVICE bool Admits(F distance, int64_t index) const {
+    return Before(distance, index, distances[0], indices[0]);
+  }
+
   NORMOPS_HOST_DEVICE void Offer(F distance, int64_t index) const {
-    if (Before(distance, index, distances[0], indices[0])) ReplaceTop(distance, index, k);
+    if (Admits(distance, index)) ReplaceTop(distance, index, k);
   }
 
   NORMOPS_HOST_DEVICE void Merge(const Nearest& other) const {

@@ -1,10 +1,8 @@
 #include "cc/kernels/devices.h"
 
 #include <new>
-#include <utility>
 
 #include "cc/cpu/base/pages.h"
-#include "cc/kernels/interrupt.h"
 #include "tsl/platform/denormal.h"
 
 namespace normops {
@@ -17,16 +15,11 @@ absl::Status NoWorkingMemory(const Op& op) {
 
 }  // namespace
 
-absl::Status RunOnCpu(const Op& op, const Call& call, cpu::ThreadPool pool) {
+absl::Status RunOnCpu(const Op& op, const Call& call, const cpu::ThreadPool& pool) {
   for (size_t i = 0; i < call.output_bytes.size(); ++i) {
     cpu::PreferHugePages(call.buffers.outputs[i], call.output_bytes[i]);
   }
   const tsl::port::ScopedFlushDenormal as_the_pool_does;
-  InterruptWatch watch;
-  const auto step_is_cancelled = std::move(pool.is_cancelled);
-  pool.is_cancelled = [&] {
-    return watch.Interrupted() || (step_is_cancelled && step_is_cancelled());
-  };
   try {
     op.Run(call.input_shapes, call.buffers, pool);
   } catch (const cpu::Cancelled&) {

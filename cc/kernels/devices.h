@@ -23,8 +23,7 @@ struct Call {
   absl::InlinedVector<size_t, 2> output_bytes;
 };
 
-// Ctrl-C stops the op too, besides whatever `pool` says.
-absl::Status RunOnCpu(const Op& op, const Call& call, cpu::ThreadPool pool);
+absl::Status RunOnCpu(const Op& op, const Call& call, const cpu::ThreadPool& pool);
 
 #ifdef NORMOPS_CUDA_ARCHITECTURES
 // allocate(bytes) gives device memory for this stream, or null.

@@ -13,10 +13,25 @@ constexpr char kFunction[] = "pairwise_logsumexp";
 class LogSumExpSignature : public SignatureDefaults {
  public:
   static constexpr bool kHasGpuKernel = false;
-  // A padded key has a bias of -inf, and a padded query is false in the row mask, which the op
-  // calls `counted`.
+  enum Input {
+    kX,
+    kY,
+    kBias,
+    kXIds,
+    kYIds,
+    kRowMask,
+    kDrows,
+    kDcolumns,
+    kRows,
+    kColumns,
+    kProducts
+  };
+
+  // A padded key has a bias of -inf, a padded query is false in the row mask, and the result of
+  // either is that of an empty sum. So none of them has a share in anything.
   static double Padding(int input) {
-    return input == 2 ? -std::numeric_limits<double>::infinity() : 0;
+    const bool is_log = input == kBias || input == kRows || input == kColumns;
+    return is_log ? -std::numeric_limits<double>::infinity() : 0;
   }
 
   absl::Status ReadAttrs(const Attrs& attrs) {
@@ -28,18 +43,18 @@ class LogSumExpSignature : public SignatureDefaults {
  protected:
   // Those of the rows' results, the columns', and the saved products.
   absl::StatusOr<Shapes> ResultShapes(const Shapes& inputs) const {
-    TF_ASSIGN_OR_RETURN(const Shape x, WithRank(kFunction, "x", inputs[0], 2));
-    TF_ASSIGN_OR_RETURN(const Shape y, WithRank(kFunction, "y", inputs[1], 2));
+    TF_ASSIGN_OR_RETURN(const Shape x, WithRank(kFunction, "x", inputs[kX], 2));
+    TF_ASSIGN_OR_RETURN(const Shape y, WithRank(kFunction, "y", inputs[kY], 2));
     const int64_t x_rows = x.dim_size(0), y_rows = y.dim_size(0), length = x.dim_size(1);
     const Shape rows({x_rows}), columns({y_rows});
     if (x_rows > std::numeric_limits<int32_t>::max()) {
       return Invalid(kFunction, "x has ", x_rows, " rows, but must have fewer than 2^31");
     }
     TF_RETURN_IF_ERROR(CheckShape(kFunction, "y", y, Shape({y_rows, length})));
-    TF_RETURN_IF_ERROR(CheckShape(kFunction, "bias", inputs[2], columns));
-    TF_RETURN_IF_ERROR(CheckShape(kFunction, "x_ids", inputs[3], rows));
-    TF_RETURN_IF_ERROR(CheckShape(kFunction, "y_ids", inputs[4], columns));
-    TF_RETURN_IF_ERROR(CheckShape(kFunction, "counted", inputs[5], rows));
+    TF_RETURN_IF_ERROR(CheckShape(kFunction, "bias", inputs[kBias], columns));
+    TF_RETURN_IF_ERROR(CheckShape(kFunction, "x_ids", inputs[kXIds], rows));
+    TF_RETURN_IF_ERROR(CheckShape(kFunction, "y_ids", inputs[kYIds], columns));
+    TF_RETURN_IF_ERROR(CheckShape(kFunction, "counted", inputs[kRowMask], rows));
     int64_t saved = -1;
     if (x.IsFullyDefined() && y.IsFullyDefined()) {
       saved =
@@ -52,16 +67,16 @@ class LogSumExpSignature : public SignatureDefaults {
     const auto& in = buffers.inputs;
     // An empty tensor's address is null, which would say that no columns are asked for.
     static constexpr bool kNoRows = false;
-    const bool* const row_mask = in[5] ? static_cast<const bool*>(in[5]) : &kNoRows;
+    const bool* const row_mask = in[kRowMask] ? static_cast<const bool*>(in[kRowMask]) : &kNoRows;
     return {dtype_,
-            inputs[0].dim_size(0),
-            inputs[1].dim_size(0),
-            inputs[0].dim_size(1),
-            in[0],
-            in[1],
-            in[2],
-            static_cast<const int64_t*>(in[3]),
-            static_cast<const int64_t*>(in[4]),
+            inputs[kX].dim_size(0),
+            inputs[kY].dim_size(0),
+            inputs[kX].dim_size(1),
+            in[kX],
+            in[kY],
+            in[kBias],
+            static_cast<const int64_t*>(in[kXIds]),
+            static_cast<const int64_t*>(in[kYIds]),
             by_columns_ ? row_mask : nullptr};
   }
 
@@ -98,16 +113,17 @@ class PairwiseLogSumExpGrad : public LogSumExpSignature {
   absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
     TF_ASSIGN_OR_RETURN(const Shapes results, ResultShapes(inputs));
     for (int i = 0; i < 2; ++i)
-      TF_RETURN_IF_ERROR(CheckShape(kFunction, "a gradient", inputs[6 + i], results[i]));
+      TF_RETURN_IF_ERROR(CheckShape(kFunction, "a gradient", inputs[kDrows + i], results[i]));
     for (int i = 0; i < 3; ++i)
-      TF_RETURN_IF_ERROR(CheckShape(kFunction, "a result", inputs[8 + i], results[i]));
-    return Shapes{inputs[0], inputs[1], inputs[2]};
+      TF_RETURN_IF_ERROR(CheckShape(kFunction, "a result", inputs[kRows + i], results[i]));
+    return Shapes{inputs[kX], inputs[kY], inputs[kBias]};
   }
   LogSumExpGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
     const LogSumExp given = BindInputs(inputs, buffers);
     const auto& [in, out] = buffers;
-    return {given,  in[6],  in[7], in[8], in[9], Saves(given) ? in[10] : nullptr,
-            out[0], out[1], out[2]};
+    return {given,     in[kDrows],   in[kDcolumns],
+            in[kRows], in[kColumns], Saves(given) ? in[kProducts] : nullptr,
+            out[0],    out[1],       out[2]};
   }
   int OutputAxis(InputAxis from, int output) const {
     return from.input == output ? from.axis : kNoAxis;

@@ -1,4 +1,5 @@
 // Turns each op into its custom call when TensorFlow compiles a function with XLA.
+#include <atomic>
 #include <vector>
 
 #include "cc/kernels/register_kernel.h"
@@ -9,6 +10,9 @@
 
 namespace normops {
 namespace {
+
+// TensorFlow does not tell Python how often XLA compiles a function, so the tests read it off this.
+std::atomic<int64_t> lowered_ops{0};
 
 xla::Shape RowMajor(xla::PrimitiveType type, absl::Span<const int64_t> dimensions) {
   return xla::ShapeUtil::MakeShapeWithDescendingLayout(type, dimensions);
@@ -53,6 +57,7 @@ class Lowering : public tensorflow::XlaOpKernel {
   }
 
   void Compile(tensorflow::XlaOpKernelContext* context) override {
+    ++lowered_ops;
     Shapes inputs;
     std::vector<xla::XlaOp> operands;
     std::vector<xla::Shape> operand_shapes, result_shapes;
@@ -94,13 +99,30 @@ class Lowering : public tensorflow::XlaOpKernel {
   const std::string config_;
 };
 
+// Stands in for an op that cannot run on a GPU. XLA's own error would not say how to avoid it.
+class GpuRefusal : public tensorflow::XlaOpKernel {
+ public:
+  GpuRefusal(tensorflow::OpKernelConstruction* context, const OpType&) : XlaOpKernel(context) {}
+
+  void Compile(tensorflow::XlaOpKernelContext* context) override {
+    context->SetStatus(
+        Invalid(type_string().c_str(),
+                "this op was traced for a CPU, but XLA is compiling it for a GPU; "
+                "trace or export the function inside tf_normops.for_device(\"GPU\")"));
+  }
+};
+
 // Not REGISTER_XLA_OP, which does nothing in a library loaded after the process has run any op.
 [[maybe_unused]] const bool kRegistered = ForEachOpType([](const OpType& type) {
   RegisterKernel<Lowering>(type, "XLA_CPU_JIT");
 #ifdef NORMOPS_CUDA_ARCHITECTURES
   if (type.has_gpu_kernel) RegisterKernel<Lowering>(type, "XLA_GPU_JIT");
 #endif
+  if (!type.has_gpu_kernel) RegisterKernel<GpuRefusal>(type, "XLA_GPU_JIT");
 });
 
 }  // namespace
+
+extern "C" int64_t tf_normops_lowered_ops() { return lowered_ops; }
+
 }  // namespace normops

@@ -85,10 +85,8 @@ def main():
             "random shapes": verdict([*PYTEST, ROOT / "tests/stress/sanitized_suite.py"]),
             "memcheck": sanitize("memcheck", tiers),
             "racecheck": sanitize("racecheck", f"{tiers} and not many and not cosine"),
-            "benchmark": verdict([sys.executable, "-m", "benchmarks.cuda", library]),
-            "pairwise benchmark": verdict(
-                [sys.executable, "-m", "benchmarks.cuda_pairwise", library]
-            ),
+            "benchmark": verdict([sys.executable, "-m", "benchmarks.card.vectors", library]),
+            "pairwise benchmark": verdict([sys.executable, "-m", "benchmarks.card.pairs", library]),
         }
     print(f"\nOn the {'emulator' if emulate else 'GPU'}:")
     for step, outcome in verdicts.items():

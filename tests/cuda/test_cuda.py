@@ -61,9 +61,10 @@ def test_gpu_kernels_are_registered_exactly_when_built():
         for kernel in kernels.get_all_registered_kernels().kernel
         if kernel.op.startswith("Normops>") and kernel.device_type == "GPU"
     }
-    assert on_gpu == {
-        name: set(DTYPES) for name, op in OPS.items() if built and "GPU" in op.devices
-    }
+    # A trial runs an op's gradient too, which for the distance matrix is the pull.
+    tried = {name for name, op in OPS.items() if op.trial}
+    tried |= {f"{name}Grad" for name in tried} & set(OPS) | {"Normops>PairwisePull"}
+    assert on_gpu == {name: set(DTYPES) for name in tried if built}
 
 
 @pytest.mark.parametrize("name", ["libtf_normops_backends.so", library_name(tf.__version__)])

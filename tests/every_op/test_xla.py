@@ -25,7 +25,7 @@ def test_same_results_as_without_xla(op, dtype):
     results = with_gradients(op.function, inputs, upstream, compiled)
     for i, (result, value) in enumerate(zip(results, expected, strict=True)):
         # XLA rounds stock ops its own way, such as the sum that undoes a broadcast.
-        ulps = 2 * np.finfo(dtype).eps * np.abs(value).max() if i >= op.stock_ops_from else 0
+        ulps = op.ulps * np.finfo(dtype).eps * np.abs(value).max() if i >= op.stock_ops_from else 0
         np.testing.assert_allclose(result, value, rtol=0, atol=ulps)
     function = compiled(lambda *inputs: op.function(*inputs))
     assert "Normops>" in function.experimental_get_compiler_ir(*inputs)("optimized_hlo")
@@ -52,7 +52,6 @@ def test_operands_that_xla_would_lay_out_differently():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda rows, other: tf_normops.l2_normalize(rows),
         lambda rows, other: tf_normops.l2_normalize(rows, 0),
         lambda rows, other: tf_normops.l2_normalize(rows, return_norm=True)[1],
         tf_normops.cross_channel_norm,
@@ -60,10 +59,11 @@ def test_operands_that_xla_would_lay_out_differently():
         lambda rows, other: tf_normops.pairwise_distance(other[None], rows),
         lambda rows, other: tf_normops.nearest_neighbors(rows, tf.stack([other, -other]))[0],
         lambda rows, other: tf_normops.squared_l2_distance(other[None], rows),
-        lambda rows, other: tf_normops.losses.lifted_struct_loss(rows[:, 1] > 0, rows * other),
+        lambda rows, other: tf_normops.nearest_neighbors(other[None], rows, 2, "dot")[0],
+        lambda rows, other: tf_normops.pairwise_logsumexp(other[None], rows),
     ],
 )
-def test_a_batch_size_that_depends_on_data(function):
+def test_other_sizes_that_depend_on_data(function):
     def step(x, other):
         with tf.GradientTape() as tape:
             tape.watch(other)

@@ -44,9 +44,12 @@ def test_keys_added_after_tracing_are_found(jit_compile, form):
 
 def test_adding_copies_each_key_only_a_few_times(monkeypatch):
     index, copied = NearestNeighbors(), []
-    replace = index._replace
+    index.build((None, 32))
+    replace = index._store._replace
     monkeypatch.setattr(
-        index, "_replace", lambda keys, *a, **k: (copied.append(len(keys)), replace(keys, *a, **k))
+        index._store,
+        "_replace",
+        lambda keys, *a, **k: (copied.append(len(keys)), replace(keys, *a, **k)),
     )
 
     def address():
@@ -87,15 +90,18 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
 
 
 @pytest.mark.dev
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
-def test_every_export(metric, tmp_path):
+@pytest.mark.parametrize(
+    ("metric", "device"),
+    [("euclidean", "GPU"), ("cosine", "CPU"), ("dot", "CPU"), ("euclidean", "CPU")],
+)
+def test_every_export(metric, device, tmp_path):
     index, inputs = (
         NearestNeighbors(3, metric),
         [keras.Input((32,)), keras.Input((2,), dtype="int64")],
     )
     model = keras.Model(inputs, index(inputs[0], exclude=inputs[1]))
     # So many copies of the first query are more than the shortlist holds.
-    for keys in (KEYS, np.tile(QUERIES[:1], (60, 1))):
+    for keys in (KEYS, np.tile(QUERIES[:1], (90, 1))):
         index.add(keys)
     exclude = np.array([[2501, -1]] * 6)
     distances, ids = model([QUERIES, exclude])
@@ -104,7 +110,7 @@ def test_every_export(metric, tmp_path):
     model.export(tmp_path / "fused", verbose=False)
     fused = tf.saved_model.load(tmp_path / "fused")
     np.testing.assert_array_equal(fused.serve([QUERIES, exclude])[1], ids)
-    with tf_normops.portable():
+    with tf_normops.portable(), tf_normops.for_device(device):
         for name, kind in [
             ("plain", "tf_saved_model"),
             ("model.onnx", "onnx"),

@@ -64,11 +64,24 @@ def test_every_regime_of_the_kernel(target, rule, dtype):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("classes", [2, 20])
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_both_regimes_of_the_stock_form(rule, classes, jit_compile):
-    with tf_normops.portable():
-        check_rule(rule, 67, 3, classes, "float64", tf.function(jit_compile=jit_compile))
+def test_every_regime_of_the_stock_form(rule, jit_compile):
+    """Classes of up to 4, 8 and 17 samples each have a way, and larger ones are sorted."""
+    rng = np.random.default_rng(0)
+    x, weights = tf.constant(rng.random((72, 60))), rng.permutation(np.arange(72) % 9) / 2
+
+    @tf.function(jit_compile=jit_compile)
+    def step(labels):
+        loss = BY_RULE[rule](labels, x, 0.3, sample_weight=weights)
+        return loss, tf.gradients(loss, x)[0]
+
+    for class_size in (4, 5, 8, 9, 36):
+        labels = rng.permutation(np.arange(72) // class_size)
+        with tf_normops.portable():
+            loss, dx = step(labels)
+        expected, gradient = euclidean_mining(rule, labels, x.numpy(), 0.3, weights)
+        np.testing.assert_allclose(loss, expected, 1e-10)
+        np.testing.assert_allclose(dx, gradient, 0, 1e-10 * np.abs(gradient).max())
 
 
 def test_triplets_in_several_rounds():
@@ -268,13 +281,20 @@ def test_a_mask_and_class_weights_arrive_through_fit():
         )
 
 
-@pytest.mark.parametrize(
-    "reduction", ["sum_over_batch_size", "sum", "none", "mean_with_sample_weight"]
-)
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "none"])
 @pytest.mark.parametrize("weight", [3, [3], [3] * 4, [[3]] * 4])
 def test_a_class_gives_a_scalar_that_equal_weights_multiply(reduction, weight):
     loss = losses.TripletSemiHardLoss(reduction=reduction)(P_LABELS, P, weight)
     assert loss.shape == () and loss == 3
+
+
+@pytest.mark.parametrize("cls", [*CLASSES, losses.SupConLoss, losses.InfoNCELoss])
+def test_a_mean_by_the_weights_is_refused_only_in_a_call_that_has_weights(cls):
+    x = np.stack([P, P + 1], 1) if cls is losses.InfoNCELoss else P
+    loss = cls.from_config(cls(reduction="mean_with_sample_weight").get_config())
+    assert loss(P_LABELS, x) == cls()(P_LABELS, x)
+    with pytest.raises(ValueError, match="reduction is 'mean_with_sample_weight'"):
+        loss(P_LABELS, x, [10] * 4)
 
 
 def test_an_absent_pair_may_hold_anything():

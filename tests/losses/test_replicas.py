@@ -82,6 +82,51 @@ assert each(losses.TripletSemiHardLoss()) == 0.5
     )
 
 
+def test_variables_batches_and_scopes_on_two_replicas(tmp_path):
+    on_mirrored(
+        f"""
+        import keras, numpy as np, tf_normops
+        from op_table import custom_ops
+        from reference import normal
+        from tf_normops import layers, losses
+
+        x, labels = np.float32(normal((41, 2), "float32")), np.minimum(np.arange(41) // 10, 4)
+        # The last class has one sample, and each replica gets one class.
+        batches = tf_normops.class_balanced_batches(labels, 2, 4, full_batches=True).map(
+            lambda rows: ((tf.gather(x, rows), tf.gather(labels, rows)), tf.gather(labels, rows))
+        )
+        with strategy.scope():
+            inputs = [keras.Input((2,)), keras.Input((), dtype="int64")]
+            scale, margin = keras.Variable(4.0), keras.Variable([0.2])
+            scale.constraint = keras.constraints.NonNeg()
+            embeddings = keras.layers.Dense(3)(inputs[0])
+            head = layers.ArcFace(5, scale, margin, name="head")([embeddings, inputs[1]])
+            model = keras.Model(inputs, embeddings + 0 * head[:, None])
+            model.compile("sgd", losses.SupConLoss(keras.Variable(0.5), across_replicas=True))
+        model.fit(batches, steps_per_epoch=12, verbose=0)
+        seeded = tf_normops.class_balanced_batches(labels, 2, 4, seed=1, full_batches=True)
+        shared = strategy.experimental_distribute_dataset(seeded.take(3))
+        assert len({{str([part.values for part in shared]) for _ in range(3)}}) == 3
+        model.save("{tmp_path}/model.keras")
+        loaded = keras.saving.load_model("{tmp_path}/model.keras")
+        head = loaded.get_layer("head")
+        assert head.scale.numpy() == scale.numpy() != 4 and head.margin.numpy() == margin.numpy()
+        assert isinstance(head.scale.constraint, keras.constraints.NonNeg)
+        assert head.margin.constraint is None and loaded.loss.temperature == 0.5
+
+        inner = tf.function(lambda x: losses.triplet_hard_loss([0, 0, 1], x))
+        replica = lambda x: inner(tf_normops.l2_normalize(x))
+        step = tf.function(lambda x: strategy.run(replica, (x,)))
+        traced = lambda: custom_ops(step.get_concrete_function(tf.TensorSpec([3, 64])))
+        assert ("Normops>MiningLoss" in traced()) == tf_normops.build_info()["kernels"]
+        with tf_normops.for_device("GPU"):
+            assert traced() <= {{"Normops>L2Normalize"}}
+        with tf_normops.portable():
+            assert not traced()
+        """
+    )
+
+
 @pytest.mark.dev
 def test_the_triplet_example_takes_the_same_step_on_one_replica_and_on_two():
     on_mirrored(
@@ -92,13 +137,15 @@ def test_the_triplet_example_takes_the_same_step_on_one_replica_and_on_two():
         sys.path.append("{ROOT}/examples")
         import triplet_retrieval as example
 
+        batch = next(iter(example.training_batches(*example.digits())))
+        batches = tf.data.Dataset.from_tensors(batch)
+
         def change(scope):
             keras.utils.set_random_seed(0)
             with scope:
                 model = example.make_embedder(64)
                 model.compile("sgd", model.loss)  # Adam would hide a step that is twice as long
             before = model.get_weights()[0]
-            batches = example.training_batches(*example.digits())
             model.fit(batches, steps_per_epoch=1, class_weight=example.CLASS_WEIGHT, verbose=0)
             return model.get_weights()[0] - before
 

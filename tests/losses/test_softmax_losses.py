@@ -1,30 +1,39 @@
 """InfoNCE, SupCon, ArcFace and CosFace, on the inputs that break hand-written versions."""
 
+import re
+
 import keras
 import loss_reference
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import tensor, with_gradients
+from harness import run_python, tensor, with_gradients
 from reference import normal
 
+import tf_normops
 from tf_normops import layers, losses
 
 X, Y = normal((9, 5), "float16"), normal((9, 5), "float16", 1)
 LABELS = np.array([0, 1, 0, 2, 1, 0, 3, 2, 0])
 WEIGHTS = np.array([1, 2, 0, 1, 0.5, 1, 1, 0, 3])
+FLOAT16_LOGITS = 3 * 2**-11  # a GPU rounds both points, and their product
 CENTER_LOSSES = [losses.arcface_loss, losses.cosface_loss]
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_a_low_temperature_in_float16(symmetric, form):
+    tolerance = 1000 * FLOAT16_LOGITS if form == "GPU route" else 1e-2
     result = losses.info_nce_loss(
         tensor(X, "float16"), tensor(Y, "float16"), 0.001, symmetric=symmetric
     )
     assert result.dtype == tf.float32
-    np.testing.assert_allclose(result, loss_reference.info_nce(X, Y, 0.001, symmetric), 0, 1e-2)
+    np.testing.assert_allclose(
+        result, loss_reference.info_nce(X, Y, 0.001, symmetric), 0, tolerance
+    )
     result = losses.supcon_loss(LABELS, tensor(X, "float16"), 0.001)
-    np.testing.assert_allclose(result, loss_reference.supcon(LABELS, X, 0.001, np.ones(9)), 0, 1e-2)
+    np.testing.assert_allclose(
+        result, loss_reference.supcon(LABELS, X, 0.001, np.ones(9)), 0, tolerance
+    )
 
 
 @pytest.mark.parametrize("run", [lambda f: f, tf.function(jit_compile=True)])
@@ -106,6 +115,7 @@ def test_supcon_on_large_collapsed_classes():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_arcface_at_its_centre_opposite_to_it_and_at_zero(dtype, form):
+    tolerance = 64 * FLOAT16_LOGITS if (form, dtype) == ("GPU route", "float16") else 65e-5
     x = tensor([X[0], -X[0], X[0] * 0], dtype)
     loss, *gradients = with_gradients(
         lambda x, c: losses.arcface_loss([0] * 3, x, c), [x, tensor(X, "float32")], None
@@ -113,7 +123,7 @@ def test_arcface_at_its_centre_opposite_to_it_and_at_zero(dtype, form):
     right = 64 * np.array([np.cos(0.5), -1 - 0.5 * np.sin(0.5), -np.sin(0.5)])
     others = np.outer([64, -64, 0], loss_reference.unit(X)[1:] @ loss_reference.unit(X)[0])
     np.testing.assert_allclose(
-        loss, np.logaddexp(0, loss_reference.logsumexp(others, 1) - right), 0, 65e-5
+        loss, np.logaddexp(0, loss_reference.logsumexp(others, 1) - right), 0, tolerance
     )
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
@@ -239,3 +249,52 @@ def test_a_layer_weights_its_samples():
     expected = losses.cosface_loss(LABELS, X, layer.centers) * WEIGHTS
     np.testing.assert_allclose(result, expected, 1e-9)
     np.testing.assert_allclose(layer.losses, [np.mean(expected)], 1e-9)
+
+
+def test_a_margin_in_degrees_is_refused():
+    layer = layers.ArcFace(4, margin=3.14)
+    for call in (
+        lambda: losses.arcface_loss(LABELS, X, Y, margin=28.6),
+        lambda: losses.arcface_loss(LABELS, X, Y, margin=tf.constant(28.6)),
+        lambda: layers.ArcFace(4, margin=28.6),
+        lambda: setattr(layer, "margin", 28.6),
+    ):
+        with pytest.raises(ValueError, match=r"margin is 28.6, but is in radians.* 0.499 radians"):
+            call()
+
+
+def test_a_file_with_a_margin_in_degrees_loads_with_a_warning():
+    config = layers.ArcFace(4).get_config() | {"margin": 28.6}
+    with pytest.warns(UserWarning, match="radians"):
+        layer = layers.ArcFace.from_config(config)
+    assert layer.get_config() == config
+    assert np.isfinite(layer([X, LABELS])).all()
+
+
+def test_the_line_that_classifies_by_the_centres():
+    layer = layers.ArcFace(9, centers_initializer=keras.initializers.Constant(Y))
+    embeddings = np.float32(Y[LABELS] * 3)
+    layer([embeddings, LABELS])
+    (line,) = re.findall(r"`(tf_normops.nearest_neighbors.*)`", layers.ArcFace.__doc__)
+    names = {"tf_normops": tf_normops, "embeddings": embeddings, "layer": layer}
+    np.testing.assert_array_equal(eval(line, names), LABELS)
+
+
+def test_making_a_loss_or_a_layer_leaves_tensorflows_settings_open():
+    run_python(
+        """
+        import tensorflow as tf, tf_normops
+        from tf_normops import layers, losses
+
+        for module in (layers, losses):
+            for name in filter(lambda name: name[0].isupper(), module.__all__):
+                item = getattr(module, name)(*[5] * name.endswith("Face"))
+                type(item).from_config(item.get_config())
+        tf_normops.callbacks.RetrievalScores([[1.0]], [0])
+        with tf_normops.portable(), tf_normops.for_device("GPU"):
+            pass
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        """
+    )
+    with pytest.raises(ValueError, match="temperature must be above 0, but is 0"):
+        losses.SupConLoss(0)

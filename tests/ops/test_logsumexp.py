@@ -13,6 +13,12 @@ from tf_normops import pairwise_logsumexp
 from tf_normops._ops.pairwise_logsumexp import logsumexps
 
 
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("tf_normops._stock.logsumexp._FEW_LOGITS", 10)
+    monkeypatch.setattr("tf_normops._stock.logsumexp._BLOCK_LOGITS", {"CPU": 10, "GPU": 10})
+
+
 def check(shape, dtype, run=eagerly):
     inputs = logsumexp_case(np.random.default_rng(shape), *shape)
     floats, upstream = ([tensor(item, dtype) for item in part] for part in (inputs[:3], inputs[6:]))
@@ -61,14 +67,13 @@ def test_second_derivatives_of_the_blocks_at_sizes_unknown_while_tracing(jit_com
 
 
 @pytest.mark.parametrize("traced", [False, True])
-def test_a_gradient_through_vectorized_map_of_the_blocks(monkeypatch, traced, form):
+def test_a_gradient_through_vectorized_map_of_the_blocks(small_blocks, traced, form):
     def mapped(x, y):
         return tf.vectorized_map(lambda rows: pairwise_logsumexp(rows, y), x)
 
     def plain(x, y):
         return tf.reduce_logsumexp(tf.matmul(x, y, transpose_b=True), -1)
 
-    monkeypatch.setattr("tf_normops._ops.pairwise_logsumexp._BLOCK_LOGITS", 10)
     inputs = [tf.random.normal(shape, dtype=tf.float64) for shape in [(2, 7, 3), (5, 3)]]
     found = with_gradients(mapped, inputs, None, tf.function if traced else lambda step: step)
     for result, expected in zip(found, with_gradients(plain, inputs, None), strict=True):
@@ -76,7 +81,7 @@ def test_a_gradient_through_vectorized_map_of_the_blocks(monkeypatch, traced, fo
 
 
 @pytest.mark.parametrize("traced", [False, True])
-def test_forward_mode_through_the_blocks(monkeypatch, traced, form):
+def test_forward_mode_through_the_blocks(small_blocks, traced, form):
     def derivative(function, x, y):
         with tf.autodiff.ForwardAccumulator([x, y], [tf.cos(x), y]) as accumulator:
             result = function(x, y)
@@ -85,10 +90,35 @@ def test_forward_mode_through_the_blocks(monkeypatch, traced, form):
     def plain(x, y):
         return tf.reduce_logsumexp(tf.matmul(x, y, transpose_b=True), -1)
 
-    monkeypatch.setattr("tf_normops._ops.pairwise_logsumexp._BLOCK_LOGITS", 10)
     inputs = [tf.random.normal(shape, dtype=tf.float64) for shape in [(7, 3), (5, 3)]]
     found = (tf.function(derivative) if traced else derivative)(pairwise_logsumexp, *inputs)
     np.testing.assert_allclose(found, derivative(plain, *inputs), 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_a_mask_on_every_key_changes_no_gradient(in_blocks, request, form):
+    if in_blocks:
+        request.getfixturevalue("small_blocks")
+    inputs = [tf.random.normal((rows, 5)) for rows in (7, 256)]
+    expected = with_gradients(pairwise_logsumexp, inputs, None)[1:]
+    bias = tf.fill([256], -1e9)
+    result, *found = with_gradients(lambda *x: pairwise_logsumexp(*x, bias=bias), inputs, None)
+    np.testing.assert_array_equal(result, -1e9)
+    for gradient, value in zip(found, expected, strict=True):
+        np.testing.assert_allclose(gradient, value, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("offset", [-1e9, 3e4, 1e30])
+def test_shares_sum_to_one_whatever_the_offset(offset, in_blocks, request, form):
+    """The offset is in the products here, and in the columns' sums too."""
+    if in_blocks:
+        request.getfixturevalue("small_blocks")
+    x, y = tf.fill([7, 1], offset), tf.ones((256, 1))
+    others = [tf.zeros(7, tf.int64), tf.ones(256, tf.int64), tf.ones(7, tf.bool)]
+    for output, count in enumerate((7, 256)):
+        _, dx = with_gradients(lambda x, i=output: logsumexps(x, y, None, *others)[i], [x], None)
+        np.testing.assert_allclose(dx, count / 7, 1e-5)
 
 
 @pytest.mark.parametrize("order", [1, -1])

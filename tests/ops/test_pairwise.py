@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
-from harness import check_cosine, check_root_distance, run_python, tensor, with_gradients
+from harness import check_cosine, check_root_distance, peak_megabytes, tensor, with_gradients
 from reference import DTYPES, HARD_KINDS, METRICS, hard_points, normal
 from simd_targets import target as target
 
@@ -211,30 +211,17 @@ def test_stock_ops_refuse_too_few_keys_at_run_time():
 )
 def test_stock_ops_work_in_blocks(call, shapes):
     """The differences of the first case take 1 GiB, and so do the distances of the second."""
-    grown = run_python(
-        f"""
-        import resource, tensorflow as tf, tf_normops
-        from harness import with_gradients
-
-        inputs = [tf.random.normal(shape) for shape in {shapes}]
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        with tf_normops.portable():
-            with_gradients(lambda x, y: tf_normops.{call}, inputs, None, tf.function)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-        """
-    )
-    assert int(grown) < 400 * 1024
+    setup = f"inputs = [tf.random.normal(shape) for shape in {shapes}]"
+    step = f"with_gradients(lambda x, y: tf_normops.{call}, inputs, None, tf.function)"
+    assert peak_megabytes(setup, f"with tf_normops.portable(): {step}") < 400
 
 
 def test_neighbors_never_store_the_matrix():
-    grown = run_python(
-        """
-        import resource, tensorflow as tf, tf_normops
+    setup = "queries, keys = tf.random.uniform((10_000, 32)), tf.random.uniform((1_000_000, 32))"
+    assert peak_megabytes(setup, "tf_normops.nearest_neighbors(queries, keys, 10, 'cosine')") < 50
 
-        queries, keys = tf.random.uniform((10_000, 32)), tf.random.uniform((1_000_000, 32))
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        tf_normops.nearest_neighbors(queries, keys, 10, "cosine")
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-        """
-    )
-    assert int(grown) < 50 * 1024
+
+def test_zeros_of_both_signs_are_at_distance_zero(target):
+    x = np.float32(normal((40, 33), "float32")) * (np.arange(40) % 2)[:, None].astype(np.float32)
+    assert np.signbit(x[0]).any()
+    np.testing.assert_array_equal(pairwise_distance(x), pairwise_distance(x + np.float32(0)))

@@ -1,12 +1,15 @@
 """The int8 screen and the shortlist against plain float search, and what retrieval asks of both."""
 
+import contextlib
+import functools
 import hashlib
 
 import numpy as np
 import pytest
 import reference
 import tensorflow as tf
-from harness import counter, run_python, tensor, with_gradients
+from gpu_route import simulated_tf32
+from harness import counter, peak_megabytes, run_python, tensor, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import normal
@@ -14,8 +17,9 @@ from simd_targets import screen_target as screen_target
 
 import tf_normops
 from tf_normops import nearest_neighbors
-from tf_normops._ops.metrics import SEARCH_METRICS
 from tf_normops._ops.nearest_neighbors import ENCODE_KEYS
+from tf_normops._runtime import library
+from tf_normops._stock.metrics import SEARCH_METRICS
 
 every_metric = pytest.mark.parametrize("metric", SEARCH_METRICS)
 
@@ -81,28 +85,140 @@ def test_the_screen_runs_on_every_target(screen_target, metric):
             )
 
 
-@settings(max_examples=80)
-@given(
-    st.sampled_from(list(KINDS)),
-    st.sampled_from(SEARCH_METRICS),
-    st.sampled_from([1, 3, 9, 33]),
-    st.integers(32, 150),
-    st.integers(1, 12),
-    st.integers(0, 2**32),
-    st.sampled_from(["function", "layer", "stock"]),
+@contextlib.contextmanager
+def forced_screen():
+    """Hard data would soon make the search give the screen up."""
+    before = counter("screened_tasks")
+    library.functions.tf_normops_force_screen(True)
+    try:
+        yield
+    finally:
+        library.functions.tf_normops_force_screen(False)
+    assert counter("screened_tasks") > before
+
+
+hard_searches = given(
+    kind=st.sampled_from(list(KINDS)),
+    metric=st.sampled_from(SEARCH_METRICS),
+    rows=st.sampled_from([1, 3, 9, 33]),
+    length=st.integers(32, 150),
+    k=st.integers(1, 12),
+    seed=st.integers(0, 2**32),
+    choice=st.booleans(),
 )
-def test_data_made_to_defeat_a_shortcut(kind, metric, rows, length, k, seed, way):
+
+
+@pytest.mark.kernels
+@settings(max_examples=60)
+@hard_searches
+def test_data_made_to_defeat_the_screen(kind, metric, rows, length, k, seed, choice):
     queries, keys = points(kind, rows, 4000, length, seed)
-    if way == "layer":
-        index = tf_normops.layers.NearestNeighbors(k, metric)
-        index.add(keys)
-        found = index(queries)
-    elif way == "stock":
-        with tf_normops.portable():
-            found = nearest_neighbors(queries, keys, k, metric)
-    else:
+    index = tf_normops.layers.NearestNeighbors(k, metric)
+    index.add(keys)
+    with forced_screen():
+        found = index(queries) if choice else nearest_neighbors(queries, keys, k, metric)
+    check_against_float64(found, queries, keys, metric)
+
+
+@settings(max_examples=50)
+@hard_searches
+def test_data_made_to_defeat_the_shortlist(kind, metric, rows, length, k, seed, choice):
+    queries, keys = points(kind, rows, 4000, length, seed)
+    with tf_normops.portable(), contextlib.ExitStack() as scopes:
+        if choice:
+            scopes.enter_context(tf_normops.for_device("GPU"))
+            scopes.enter_context(simulated_tf32(rounding=0x1000 * (seed % 2)))
         found = nearest_neighbors(queries, keys, k, metric)
     check_against_float64(found, queries, keys, metric)
+
+
+@every_metric
+@pytest.mark.parametrize("length", [3, 40])
+def test_ties_go_to_the_lower_index_in_whatever_order_the_blocks_come(metric, length, form):
+    """Each of a few points is there many times, but never among the first keys."""
+    queries, distinct = points("ordinary", 12, 30, length, 0)
+    which = np.concatenate([np.zeros(700, int), np.random.default_rng(0).integers(30, size=5000)])
+    queries[:3], queries[3] = distinct[1:4], 0
+    merit = nearest_neighbors(queries, distinct, 30, metric)[1].numpy().argsort(1)[:, which]
+    expected = np.argsort(merit, 1, kind="stable")[:, :9]
+    if metric in ("cosine", "dot"):  # with which a zero query ties with every key
+        expected[3] = range(9)
+    np.testing.assert_array_equal(
+        nearest_neighbors(queries, distinct[which], 9, metric)[1], expected
+    )
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_a_zero_query_passes_over_excluded_keys_and_nan(metric, form):
+    queries, keys = points("ordinary", 12, 3000, 40, 0)
+    queries[:], keys[1] = 0, np.nan
+    found = nearest_neighbors(queries, keys, 3, metric, exclude=[[2]] * 12)[1]
+    np.testing.assert_array_equal(found, [[0, 3, 4]] * 12)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ["zero queries", "drift"])
+def test_the_screen_keeps_running_on_ordinary_data(kind):
+    queries, keys = points("ordinary", 64, 20_000, 64, 0)
+    if kind == "drift":
+        keys += np.linspace(100, 0, len(keys), dtype=np.float32)[:, None]
+    else:
+        queries[::2] = 0
+    before = counter("screened_tasks")
+    found = nearest_neighbors(queries, keys, 5, "euclidean" if kind == "drift" else "cosine")
+    assert counter("screened_tasks") > before
+    assert kind != "drift" or found[1].numpy().min() > 15_000
+
+
+@every_metric
+def test_points_without_coordinates(metric, form):
+    distances, indices = nearest_neighbors(
+        np.zeros((9, 0), "f4"), np.zeros((130, 0), "f4"), 2, metric
+    )
+    np.testing.assert_array_equal(indices, [[0, 1]] * 9)
+    np.testing.assert_array_equal(distances, np.full((9, 2), metric == "cosine"))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("exclude", [None, [[-1]]])
+@pytest.mark.parametrize("keys", [1, 9])
+def test_the_gradient_of_a_tiny_distance(exclude, keys):
+    """One key takes the gradient through a matrix, and nine by gathering."""
+    inputs = [tf.constant([[3e-25, 4e-25]]), tf.constant([[0.0, 0]] + [[1, 1]] * (keys - 1))]
+    _, dquery, dkeys = with_gradients(
+        lambda *x: nearest_neighbors(*x, exclude=exclude)[0], inputs, None
+    )
+    np.testing.assert_allclose([dquery[0], -dkeys[0]], [[0.6, 0.8]] * 2, 1e-6)
+
+
+@every_metric
+@pytest.mark.parametrize("length", [2, 9])
+def test_a_key_that_is_not_found_spoils_no_gradient(metric, length, form):
+    queries, keys = normal((3, length), "float64"), normal((8, length), "float64", 1)
+
+    def gradients(keys):
+        inputs = [tf.constant(queries), tf.constant(keys)]
+        return with_gradients(lambda *x: nearest_neighbors(*x, 2, metric)[0], inputs, None)[1:]
+
+    dqueries, dkeys = gradients(np.vstack([np.full(length, np.nan), keys]))
+    expected = gradients(keys)
+    np.testing.assert_allclose(dqueries, expected[0], 1e-12, equal_nan=False)
+    np.testing.assert_allclose(dkeys, np.vstack([np.zeros(length), expected[1]]), 1e-12)
+
+
+@pytest.mark.kernels
+def test_memory_of_a_gradient_for_the_queries_alone():
+    """The keys take 244 MB."""
+    setup = """
+        queries, keys = tf.random.normal((2, 64)), tf.random.normal((1_000_000, 64))
+        index = tf_normops.layers.NearestNeighbors(5)
+        index.add(keys)
+        searches = [lambda q: index(q)[0]] + [
+            lambda q, m=metric: tf_normops.nearest_neighbors(q, keys, 5, m)[0]
+            for metric in ("cosine", "dot")
+        ]
+        """
+    assert peak_megabytes(setup, "for f in searches: with_gradients(f, [queries], None)") < 50
 
 
 @every_metric
@@ -202,16 +318,86 @@ def test_bad_exclusions(exclude, error, message):
         nearest_neighbors(tf.eye(2), tf.eye(2), exclude=exclude)
 
 
+def _by_exclude(values):
+    return nearest_neighbors(tf.eye(3)[:1], tf.eye(3), exclude=values)
+
+
+def _by_an_index(values, as_ids=False):
+    index = tf_normops.layers.NearestNeighbors(1)
+    index.add(np.eye(2), values[0] if as_ids else None)
+    return index(tf.eye(2)[:1], exclude=None if as_ids else values)
+
+
+def _by_logsumexp(values):
+    return tf_normops.pairwise_logsumexp(tf.eye(2), tf.eye(2), x_ids=values[0], y_ids=[0, 1])
+
+
+def _by_info_nce(values):
+    return tf_normops.losses.info_nce_loss(tf.eye(2), tf.eye(2), candidate_ids=values[0])
+
+
+TAKE_INDICES = [_by_exclude, _by_an_index, functools.partial(_by_an_index, as_ids=True)]
+
+
+@pytest.mark.parametrize("call", [*TAKE_INDICES, _by_logsumexp, _by_info_nce])
+def test_booleans_and_fractions_are_no_ids(call):
+    for booleans in (np.array([[True, False]]), [[True, False]], tf.constant([[True, False]])):
+        with pytest.raises(TypeError, match="has dtype bool"):
+            call(booleans)
+    for fraction in (2.7, np.nan, np.inf):
+        with pytest.raises(ValueError, match=f"holds {fraction}"):
+            call(np.array([[1, fraction]]))
+    np.testing.assert_array_equal(call(np.array([[0.0, 1.0]])), call([[0, 1]]))
+
+
+@pytest.mark.parametrize("call", TAKE_INDICES)
+@pytest.mark.parametrize("convert", [np.asarray, tf.constant, np.ndarray.tolist, list])
+def test_an_id_that_does_not_fit_is_named(call, convert):
+    with pytest.raises(ValueError, match=f"holds {2**63 + 5}"):
+        call(convert(np.array([[1, 2**63 + 5]], np.uint64)))
+
+
+def test_other_forms_of_exclude():
+    for nothing in (np.zeros((1, 0)), [[]], [np.array([])]):
+        assert _by_exclude(nothing)[1] == 0
+    assert _by_exclude([np.array([0, 1], np.uint64)])[1] == 2
+    with pytest.raises(TypeError, match="has dtype bool"):
+        nearest_neighbors(tf.eye(2), tf.eye(2), exclude=[[True], []])
+
+
 @pytest.mark.kernels
-def test_ctrl_c_and_a_timeout_stop_a_long_search():
-    """The search would take minutes."""
+@pytest.mark.parametrize("own", [False, True])
+def test_an_eager_search_in_several_calls_gives_the_same_bits(monkeypatch, own):
+    queries, keys = points("ordinary", 2100, 2500, 40, 0)
+
+    def search(queries):
+        distances, indices = nearest_neighbors(queries, None if own else keys, 3)
+        return distances + tf.cast(indices, tf.float32)
+
+    expected = with_gradients(search, [tf.constant(queries)], None)
+    calls, raw = [], library.ops.normops_search
+    monkeypatch.setattr(
+        library.ops, "normops_search", lambda *a, **k: (calls.append(1), raw(*a, **k))[1]
+    )
+    monkeypatch.setattr("tf_normops._ops.nearest_neighbors._WORK_OF_A_CALL", 2**26)
+    found = with_gradients(search, [tf.constant(queries)], None)
+    assert len(calls) > 3
+    np.testing.assert_array_equal(found[0], expected[0])
+    np.testing.assert_allclose(found[1], expected[1], 0, 1e-5)
+
+
+@pytest.mark.kernels
+def test_ctrl_c_and_a_timeout_stop_a_long_search_and_spare_other_threads():
+    """Each long call would take minutes."""
     run_python(
         """
         import os, signal, threading, time
-        import pytest, tensorflow as tf, tf_normops
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, pytest, tensorflow as tf, tf_normops
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         x = tf.random.normal((1_000_000, 24))
+        search = tf_normops.nearest_neighbors
 
         def stops(error, call):
             start = time.monotonic()
@@ -222,21 +408,27 @@ def test_ctrl_c_and_a_timeout_stop_a_long_search():
         def press(after):
             threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
 
-        search = tf_normops.nearest_neighbors
-        for function in (search, tf.function(search), tf.function(search, jit_compile=True)):
-            press(2)
-            stops(KeyboardInterrupt, lambda: function(x)[1].numpy())
+        for call in (search, lambda x: tf_normops.retrieval_scores(x, np.arange(len(x)) // 4)):
+            press(1.5)
+            stops(KeyboardInterrupt, lambda: call(x))
 
-        v1, timeout = tf.compat.v1, tf.compat.v1.RunOptions(timeout_in_ms=1000)
+        v1, timeout = tf.compat.v1, tf.compat.v1.RunOptions(timeout_in_ms=500)
         with tf.Graph().as_default(), v1.Session() as session:
             found = search(tf.random.normal(x.shape))
             stops(tf.errors.DeadlineExceededError, lambda: session.run(found, options=timeout))
 
-        # A program that handles the signal itself gets its result.
-        pressed = []
-        signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
-        press(0.2)
-        while not pressed:
-            search(x[:30_000])
+        # A server that drains on Ctrl-C finishes the requests that it has begun.
+        pressed, traced = threading.Event(), tf.function(lambda: search(x[:30_000]))
+
+        def serve():
+            while not pressed.is_set():
+                traced()
+
+        with ThreadPoolExecutor(1) as pool:
+            requests = pool.submit(serve)
+            press(1)
+            stops(KeyboardInterrupt, lambda: time.sleep(10))
+            pressed.set()
+            requests.result()
         """
     )

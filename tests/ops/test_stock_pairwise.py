@@ -10,7 +10,7 @@ from harness import eagerly, peak_megabytes, tensor, with_gradients
 from reference import HARD_KINDS, METRICS, hard_points, normal, stored
 
 import tf_normops
-from tf_normops._ops import expansion, near_pairs
+from tf_normops._stock import distance_matrix, near_pairs
 
 graph = functools.partial(tf.function, autograph=False)
 xla = functools.partial(graph, jit_compile=True)
@@ -19,10 +19,20 @@ every_mode = pytest.mark.parametrize("mode", [eagerly, graph, xla], ids=["eager"
 
 @pytest.fixture(autouse=True)
 def by_the_expansion_in_many_rounds(monkeypatch):
-    monkeypatch.setattr(expansion, "_FEW_DIFFERENCES", 0)
+    monkeypatch.setattr(distance_matrix, "_FEW_DIFFERENCES", 0)
     monkeypatch.setattr(near_pairs, "_ROUND", 1000)
+    # An eager call runs a trace that is kept, and one from before would have the old constant.
+    near_pairs.traced.cache_clear()
     with tf_normops.portable():
         yield
+    near_pairs.traced.cache_clear()
+
+
+def test_an_eager_call_takes_many_rounds(monkeypatch):
+    rounds, make_round = tf.Variable(0), near_pairs._Round
+    monkeypatch.setattr(near_pairs, "_Round", lambda *a: (rounds.assign_add(1), make_round(*a))[1])
+    tf_normops.pairwise_distance(tf.ones((100, 1)))
+    assert rounds == 10  # of 11 rows each; with the usual constant it is one
 
 
 def at_every_distance(shape, dtype, seed=0):

@@ -39,7 +39,23 @@ def test_string_labels_and_nan():
         retrieval_scores(X[:30], words[:30], X[30:], tf.constant(words[30:]), metric="dot")
         == expected
     )
-    assert np.isnan(list(retrieval_scores(np.where(X > 2, np.nan, X), LABELS).values())).all()
+    for bad in (np.nan, np.inf, -np.inf):
+        assert np.isnan(list(retrieval_scores(np.where(X > 2, bad, X), LABELS).values())).all()
+
+
+def test_large_labels_of_different_types_are_compared_exactly():
+    expected = retrieval_scores(X[:30], LABELS[:30], X[30:], LABELS[30:])
+    large = LABELS + 2**62
+    assert retrieval_scores(X[:30], large[:30], X[30:], np.uint64(large[30:])) == expected
+    listed = [int(label) + 2**63 if label > 1 else -1 for label in LABELS]
+    assert retrieval_scores(X[:30], listed[:30], X[30:], listed[30:]) == expected
+
+
+def test_numbers_beside_strings_are_refused():
+    with pytest.raises(TypeError, match="key_labels holds strings and query_labels numbers"):
+        retrieval_scores(X, LABELS, X, LABELS.astype(str))
+    with pytest.raises(TypeError, match="query_labels mixes strings"):
+        retrieval_scores(X[:2], [1, "1"])
 
 
 def test_memory_does_not_grow_with_the_queries():
@@ -84,6 +100,34 @@ def test_batches_follow_the_seed_and_never_end():
 
     assert first(1) == first(1) != first(2)
     assert class_balanced_batches(LABELS, 3, 2).cardinality() == tf.data.INFINITE_CARDINALITY
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_each_epoch_has_new_batches_and_a_run_can_be_repeated(seed):
+    def run():
+        keras.utils.set_random_seed(3)
+        seen, batches = [], class_balanced_batches(np.arange(2000) % 50, 4, 4, seed=seed).take(5)
+        model = keras.Sequential([keras.Input(()), keras.layers.Identity()])
+        model.compile(
+            loss=lambda y, _: seen.append(y.numpy().tolist()) or y * 0.0, run_eagerly=True
+        )
+        model.add_weight(shape=(), initializer="zeros", regularizer="l2")
+        model.fit(batches.map(lambda rows: (rows, rows)), epochs=4, verbose=0, shuffle=False)
+        return [batch for batch in seen if len(batch) == 16][-20:]
+
+    batches = run()
+    assert len({str(batch) for batch in batches}) == 20 and run() == batches
+
+
+def test_full_batches_leave_small_classes_out():
+    labels = np.repeat(["a", "b", "c", "d"], [1, 4, 3, 9])
+    batches = class_balanced_batches(labels, 2, 4, full_batches=True)
+    assert batches.element_spec.shape == [8]
+    assert set(np.concatenate(list(batches.take(50)))) == set(
+        np.flatnonzero(np.isin(labels, ["b", "d"]))
+    )
+    with pytest.raises(ValueError, match="classes that have 4 samples or more, 2"):
+        class_balanced_batches(labels, 3, 4, full_batches=True)
 
 
 @pytest.mark.parametrize(

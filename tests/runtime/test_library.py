@@ -14,6 +14,7 @@ from harness import ROOT, run_python
 from test_stored_models import all_losses, model_of_the_losses_and_the_index
 
 from tf_normops._runtime import remedies
+from tf_normops._version import series
 
 IMPORT = """
 import sys, warnings
@@ -43,7 +44,7 @@ def site(tmp_path):
     [
         ("2.220.1", None, r"this is 2\.220\.1\. .* -m pip install 'tensorflow==2\.22\.\*'$"),
         ("2.22.0-dev20261201", None, r"this is 2\.22\.0-dev20261201"),
-        ("2.19.0", None, r"without kernels for TensorFlow 2\.19\. .* pip install --force"),
+        ("2.19.0", None, r"without kernels for TensorFlow 2\.19\. .*TENSORFLOW=2\.19 .* --force"),
         (tf.__version__, "libtf_normops_backends.so", r"cannot be loaded .*backends.* pip install"),
     ],
 )
@@ -78,7 +79,9 @@ def test_the_command_builds_from_where_the_package_came(tmp_path, monkeypatch, o
     (info / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.setattr(remedies, "_PACKAGE", tmp_path / "tf_normops")
     advice, command = remedies.for_missing_library("2.20.0").split(": ", 1)
-    assert shlex.split(command)[::7] == [sys.executable, source]
+    setting, *words = shlex.split(command)
+    assert setting == f"TF_NORMOPS_TENSORFLOW={series(tf.__version__)}"
+    assert words[::7] == [sys.executable, source]
     assert ("in a clone" in advice) == (source == ".")
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from harness import run_python
 
 import tf_normops
-from tf_normops import _self_check
+from tf_normops import _self_check, _speed
 from tf_normops._runtime import library
 from tf_normops._runtime.op import OPS
 
@@ -17,6 +17,14 @@ def test_it_passes_and_describes_the_installation():
     assert f"TensorFlow {tf.__version__}" in output and str(tf_normops.build_info()) in output
     assert output.count("graph ok, XLA ok") == len(_self_check.CHECKS)
     assert re.search(r"CPU:0, by (kernels|stock forms)", output) and " ms; stock form" in output
+
+
+def test_speed_has_every_loss_and_the_search(monkeypatch, capsys):
+    monkeypatch.setattr(_speed, "_SIZES", {"CPU": _speed._Sizes(32, 50, 60)})
+    monkeypatch.setattr(_speed, "_SECONDS_OF_A_TURN", 1e-3)
+    _speed.report()
+    rows = re.findall(r"(?: +\d+\.\d\d){6}$", capsys.readouterr().out, re.M)
+    assert len(rows) == sum(name.endswith("_loss") for name in tf_normops.losses.__all__) + 1
 
 
 @pytest.mark.kernels

@@ -37,6 +37,7 @@ const char* RunBackend(const Args& args, void*, Allocate) {
 }
 
 NORMOPS_ENTRY(mining, MiningArgs)
+NORMOPS_ENTRY(mining_grad, MiningGradArgs)
 NORMOPS_ENTRY(logsumexp, LogSumExpArgs)
 NORMOPS_ENTRY(logsumexp_grad, LogSumExpGradArgs)
 NORMOPS_ENTRY(search, SearchArgs)

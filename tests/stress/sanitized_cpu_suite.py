@@ -7,7 +7,7 @@ from backend_checks import run
 from binding import point_fields
 from effort import FULL, generator
 from loss_reference import RULES, check_logsumexps, euclidean_mining, logsumexp_case
-from reference import DTYPES, HARD_KINDS, compute_dtype, hard_points
+from reference import DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points
 from sanitized_suite import every_dtype, sizes
 
 
@@ -25,6 +25,16 @@ def check_mining(x, labels, weights, dtype, rule):
     loss, dx = euclidean_mining(rule, labels, x, 0.3, weights)
     np.testing.assert_allclose([found["loss"], found["dweights"] @ weights], loss, 1e-4, 1e-6)
     np.testing.assert_allclose(found["dx"], dx, 0, 1e-4 * np.abs(dx).max(initial=1e-3))
+
+    del shapes["loss"]
+    scaled = run(
+        "mining_grad",
+        {"dtype": DTYPES.index(dtype), "rows": x.shape[0], "length": x.shape[1]},
+        {"dloss": (2.0, wide)} | {f"saved_{name}": (found[name], wide) for name in shapes},
+        {name: (shape, dtype if name == "dx" else wide) for name, shape in shapes.items()},
+    )
+    for name, result in scaled.items():
+        np.testing.assert_allclose(result, 2 * found[name], 1e-2, 1e-7)
 
 
 @every_dtype
@@ -81,3 +91,20 @@ def test_the_screen(dtype):
         for prepared in ({}, {"codes": (codes, "uint8")} | centre):
             found = run("search", fields, {"x": (x, dtype), "y": (y, dtype)} | prepared, outputs)
             reference.check_neighbors(*found.values(), x, y, metric, "float32")
+
+
+@every_dtype
+def test_the_search_at_any_size(dtype):
+    rng, wide = generator(dtype), compute_dtype(dtype)
+    for metric in [*METRICS, "dot"] * (20 if FULL else 4):
+        rows, count, length, k = sizes(rng, 60, 2000, 60, 20, product=200_000)
+        count, k = max(count, 1), min(k + 1, max(count, 1))
+        x, y = (hard_points("duplicates and zeros", (n, length), dtype, n) for n in (rows, count))
+        fields = point_fields(dtype, metric.replace("dot", "cosine"), x[None].shape, y[None].shape)
+        found = run(
+            "search",
+            fields | {"k": k, "by_product": metric == "dot", "excluded_per_query": 2},
+            {"x": (x, dtype), "y": (y, dtype), "excluded": (np.full((rows, 2), -1), "int64")},
+            {"distances": ((rows, k), wide), "indices": ((rows, k), "int64")},
+        )
+        reference.check_neighbors(*found.values(), x, y, metric, wide)

@@ -1,5 +1,7 @@
 """The CPU kernels under AddressSanitizer and UBSan."""
 
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -33,5 +35,13 @@ def test_random_shapes_on_buffers_of_exact_size(target):
     assert output.startswith(target) and "AddressSanitizer" in output, output
     status, output = run_sanitized(library, "-c", BREAK_A_PRECONDITION)
     assert status != 0 and "Assertion" in output, output
-    for suite in ("sanitized_suite.py", "sanitized_cpu_suite.py"):
-        pass_sanitized(library, Path(__file__).with_name(suite))
+    suites = "sanitized_suite.py", "sanitized_cpu_suite.py"
+    output = "".join(pass_sanitized(library, Path(__file__).with_name(suite)) for suite in suites)
+    assert set(re.findall(r"Running (\w+Args)", output)) == entry_points()
+
+
+def entry_points():
+    """The argument structs that the shipped CPU back end runs. Each registered op binds one."""
+    command = ["nm", "--dynamic", "--demangle", ROOT / "tf_normops/libtf_normops_backends.so"]
+    symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return set(re.findall(r"normops::cpu::Run<normops::(\w+)>", symbols))

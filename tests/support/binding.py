@@ -55,7 +55,10 @@ ARGS = {
     "pairwise": _structure("PairwiseArgs", _POINTS, out=c_void_p),
     "pull": _structure("PullArgs", _POINTS | _all(c_void_p, "weights out")),
     "neighbors": _structure("NeighborArgs", _NEIGHBORS),
-    "logsumexp": _structure("LogSumExpArgs", _LOGSUMEXP | _all(c_void_p, "rows columns products")),
+    "logsumexp": _structure(
+        "LogSumExpArgs",
+        _LOGSUMEXP | _all(c_void_p, "rows columns products row_errors column_errors"),
+    ),
     "logsumexp_grad": _structure(
         "LogSumExpGradArgs",
         _LOGSUMEXP | _all(c_void_p, "drows dcolumns rows columns products dx dy dbias"),
@@ -72,6 +75,11 @@ ARGS = {
     ),
     "mining": _structure(
         "MiningArgs", _MINING | _all(c_void_p, "x labels weights margin loss dx dweights dmargin")
+    ),
+    "mining_grad": _structure(
+        "MiningGradArgs",
+        {"dtype": c_int32, **_all(c_int64, "rows length")},
+        **_all(c_void_p, "dloss saved_dx saved_dweights saved_dmargin dx dweights dmargin"),
     ),
 }
 _SETTINGS = _structure(
@@ -125,6 +133,7 @@ class Library:
         return lambda: self.call(name, *arguments)
 
     def run(self, name, **fields):
+        print(f"Running {ARGS[name].__name__}")  # by which a test can tell what a suite has covered
         # Scratch starts out as NaN, so that reading what nothing wrote shows.
         self.launcher(name, fields, lambda size: self.upload_bytes(np.full(size, 255, np.uint8)))()
 

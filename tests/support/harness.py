@@ -145,18 +145,30 @@ def run_python(code, *arguments, **environment):
     return done.stdout
 
 
+def status_megabytes(field):
+    (line,) = (x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field))
+    return int(line.split()[1]) / 1024
+
+
 def peak_megabytes(setup, code):
-    """How much a new process grows while it runs `code`."""
-    peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
-    imports = "import resource, numpy as np, tensorflow as tf, tf_normops; from harness import *"
-    lines = [imports, setup, f"before = {peak}", code, f"print({peak} - before)"]
+    """How much a new process grows while it runs `code`.
+
+    Not by ru_maxrss, which in a child starts at its parent's peak.
+    """
+    lines = [
+        "import numpy as np, tensorflow as tf, tf_normops; from harness import *",
+        setup,
+        "Path('/proc/self/clear_refs').write_text('5')",  # which resets the peak
+        "before = status_megabytes('VmRSS')",
+        code,
+        "print(status_megabytes('VmHWM') - before)",
+    ]
     # With this threshold, what is freed goes back to the system.
-    return (
-        int(run_python("\n".join(map(textwrap.dedent, lines)), MALLOC_MMAP_THRESHOLD_="1000000"))
-        / 1024
+    return float(
+        run_python("\n".join(map(textwrap.dedent, lines)), MALLOC_MMAP_THRESHOLD_="1000000")
     )
 
 
 def counter(name):
-    """One of cc/cpu/base/counters.h."""
+    """One of cc/cpu/base/counters.h, or that of cc/xla/lowering.cc."""
     return library.functions[f"tf_normops_{name}"]()

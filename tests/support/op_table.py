@@ -1,6 +1,7 @@
 """The table of ops. A line here puts an op through tests/every_op, and into stored models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import keras
@@ -11,16 +12,23 @@ from reference import normal
 
 import tf_normops
 from tf_normops import layers, losses
-from tf_normops._ops.arguments import COMPUTE_DTYPES
+from tf_normops._arguments import point_matrices
 from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Keys, search
-from tf_normops._ops.pairwise_distance import point_matrices
+from tf_normops._tensors import COMPUTE_DTYPES
 
 
 class Op(NamedTuple):
-    function: Callable  # returns one tensor
+    call: Callable  # from the float inputs, and the extras as keywords, to one tensor
     shapes: list[tuple[int, ...]]
     # The first of its results (0 for the value, 1 for the gradients) in which stock ops round.
     stock_ops_from: int = 2
+    extras: Mapping[str, list] = MappingProxyType({})  # inputs without a gradient, such as labels
+    batched: tuple[int | str, ...] = (0,)  # the inputs whose first axis is the batch
+    ulps: int = 2  # by which XLA may round those stock ops differently; more for a long chain
+
+    @property
+    def function(self):
+        return lambda *inputs: self.call(*inputs, **self.extras)
 
     def inputs(self, dtype="float64", batch=(), seed=0):
         return [
@@ -33,16 +41,30 @@ def _joined(outputs):
     return tf.concat([tf.reshape(tf.cast(item, outputs[0].dtype), [-1]) for item in outputs], 0)
 
 
-def _search_with_codes(queries, keys):
-    """What layers.NearestNeighbors does, as a function of its keys."""
+def _search_with_codes(queries, keys, exclude, ids):
     queries, keys = point_matrices("nearest_neighbors", ("queries", "keys"), queries, keys)
     centre = tf.zeros([2], COMPUTE_DTYPES[keys.dtype])
     (codes,) = ENCODE_KEYS(keys, centre, metric="euclidean")
-    prepared = Keys(keys, tf.constant(4, tf.int64), tf.range(10, 15, dtype=tf.int64), codes, centre)
-    return search(queries, prepared, 2, "euclidean", tf.constant([[10], [-1]], tf.int64))[0]
+    exclude, ids = (tf.cast(item, tf.int64) for item in (exclude, ids))
+    prepared = Keys(keys, tf.constant(4, tf.int64), ids, codes, centre)
+    return search(queries, prepared, 2, "euclidean", exclude)[0]
 
 
-LABELS = [0, 1, 0, 2, 1, 0]
+def _above_one(value):
+    return value * value + 1
+
+
+def _loss_of_labels(loss, *shapes, stock_ops_from=0, batched=(), ulps=2):
+    """`loss` takes the labels, embeddings of shape (6, 2), and inputs of these shapes."""
+    return Op(
+        lambda *inputs, labels: loss(labels, *inputs),
+        [(6, 2), *shapes],
+        stock_ops_from,
+        {"labels": [0, 1, 0, 2, 1, 0]},
+        (0, "labels", *batched),
+        ulps,
+    )
+
 
 OPS = {
     "l2_normalize": Op(tf_normops.l2_normalize, [(3, 4)]),
@@ -57,10 +79,11 @@ OPS = {
         lambda x, s: tf_normops.cross_channel_norm(x, s, 1), [(2, 3, 2), (3,)]
     ),
     "cross_channel_norm shared": Op(tf_normops.cross_channel_norm, [(2, 3), ()]),
-    "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)]),
+    "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)], batched=(0, 1)),
     "squared_l2_distance broadcast": Op(
-        lambda x, y: _joined(tf_normops.squared_l2_distance(x, y, return_difference=True)),
+        lambda x, y: tf.concat(tf_normops.squared_l2_distance(x, y, return_difference=True), 1),
         [(1, 4), (3, 4)],
+        batched=(1,),
     ),
     "l2_distance": Op(tf_normops.l2_distance, [(3, 4), (1, 4)]),
     "cosine_similarity": Op(
@@ -76,34 +99,84 @@ OPS = {
     "nearest_neighbors of themselves": Op(
         lambda x: tf_normops.nearest_neighbors(x, None, 2, "sqeuclidean")[0], [(4, 3)]
     ),
+    "nearest_neighbors of themselves by product": Op(
+        lambda x: tf_normops.nearest_neighbors(x, None, 2, "dot")[0], [(4, 2)], 1
+    ),
     "nearest_neighbors by product": Op(
-        lambda x, y: tf_normops.nearest_neighbors(x, y, 2, "dot", exclude=[[0], [3]])[0],
+        lambda x, y, exclude: tf_normops.nearest_neighbors(x, y, 2, "dot", exclude=exclude)[0],
         [(2, 2), (5, 2)],
         1,
+        {"exclude": [[0], [3]]},
+        (0, "exclude"),
     ),
-    "nearest_neighbors of an index": Op(_search_with_codes, [(2, 2), (5, 2)], 1),
+    "nearest_neighbors of an index": Op(
+        _search_with_codes,
+        [(2, 2), (5, 2)],
+        1,
+        {"exclude": [[10], [-1]], "ids": [10, 11, 12, 13, 14]},
+        (0, "exclude"),
+    ),
     "pairwise_logsumexp": Op(
-        lambda x, y, bias: tf_normops.pairwise_logsumexp(
-            x, y, 2.0, bias=bias, x_ids=[0, 1], y_ids=[1, 2, 3]
-        ),
+        lambda x, y, bias, **ids: tf_normops.pairwise_logsumexp(x, y, 2.0, bias=bias, **ids),
         [(2, 2), (3, 2), (3,)],
+        extras={"x_ids": [0, 1], "y_ids": [1, 2, 3]},
+        batched=(0, "x_ids"),
+    ),
+    "InfoNCE": Op(
+        lambda x, y, t, **extras: losses.info_nce_loss(x, y, _above_one(t), **extras),
+        [(4, 2), (4, 2), ()],
+        0,
+        {
+            "candidate_ids": [5.0, 6.0, 5.0, 7.0],
+            "sampling_probability": [0.5, 0.25, 0.5, 0.125],
+            "sample_weight": [1.0, 2.0, 3.0, 0.0],
+        },
+        (0, 1, "candidate_ids", "sampling_probability", "sample_weight"),
+        ulps=16,
     ),
     "symmetric InfoNCE": Op(
-        lambda x, y: losses.info_nce_loss(x, y, 0.5, symmetric=True), [(3, 2), (3, 2)], 0
+        lambda x, y: losses.info_nce_loss(x, y, 0.5, symmetric=True),
+        [(3, 2), (3, 2)],
+        0,
+        batched=(0, 1),
     ),
-    "semi-hard loss": Op(
-        lambda x, margin: losses.triplet_semihard_loss(LABELS, x, margin + 1), [(6, 2), ()], 0
+    "SupCon": _loss_of_labels(lambda y, x, t: losses.supcon_loss(y, x, _above_one(t)), (), ulps=16),
+    "ArcFace": _loss_of_labels(
+        lambda y, x, c, margin: losses.arcface_loss(y, x, c, 2.0, margin / 4 + 0.5),
+        (3, 2),
+        (),
+        ulps=16,
     ),
-    "soft hard loss": Op(
-        lambda x: losses.triplet_hard_loss(LABELS, x, soft=True, distance_metric="angular"),
-        [(6, 3)],
+    "CosFace": _loss_of_labels(
+        lambda y, x, c, scale: losses.cosface_loss(y, x, c, _above_one(scale)), (3, 2), (), ulps=16
     ),
-    "lifted loss": Op(
-        lambda x, weights: losses.lifted_struct_loss(LABELS, x, sample_weight=weights),
-        [(6, 2), (6,)],
+    "semi-hard loss": _loss_of_labels(
+        lambda y, x, margin: losses.triplet_semihard_loss(y, x, margin + 1), ()
+    ),
+    "soft hard loss": _loss_of_labels(
+        lambda y, x: losses.triplet_hard_loss(y, x, soft=True, distance_metric="angular"),
+        stock_ops_from=2,
+    )._replace(shapes=[(6, 3)]),
+    "lifted loss": _loss_of_labels(
+        lambda y, x, weights: losses.lifted_struct_loss(y, x, sample_weight=weights),
+        (6,),
+        stock_ops_from=2,
+        batched=(1,),
+    ),
+    "contrastive loss": Op(
+        lambda x, y, similar: losses.contrastive_loss(similar, tf_normops.l2_distance(x, y), 3.0),
+        [(3, 2), (3, 2)],
+        0,
+        {"similar": [1, 0, 0]},
+        (0, 1, "similar"),
     ),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+
+
+def is_coarse_under_tf32(name):
+    """docs/numerics.md allows that of a softmax, and of the lifted loss's gradient."""
+    return name.endswith(("logsumexp", "NCE", "SupCon", "Face", "lifted loss"))
 
 
 def model_of_every_layer():

@@ -28,3 +28,4 @@ def pass_sanitized(library, suite, *flags):
     flags = ["-q", "--noconftest", "--capture=no", "-p", "no:cacheprovider", *flags]
     status, output = run_sanitized(library, "-m", "pytest", *flags, suite)
     assert status == 0, output
+    return output

@@ -4,13 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES
-from tf_normops._ops.broadcast import broadcast_except
-from tf_normops._ops.l2_normalize import unit_and_norm
+from tf_normops import _arguments as arguments
 from tf_normops._runtime.batching import every_input
-from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
+from tf_normops._runtime.op import Op, gradient_op, optional_gradients
 from tf_normops._runtime.private_api import attrs_of, requested, unconverted
+from tf_normops._stock.normalize import unit_and_norm
+from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors
 
 _FUNCTION = "cosine_similarity"
 
@@ -51,7 +50,7 @@ def unrounded_cosines(
 ) -> tf.Tensor:
     """In the compute type, for arguments that have been checked."""
     if not (x.shape.is_fully_defined() and x.shape == y.shape):
-        x, y = broadcast_except(x, y, [axis])
+        x, y = arguments.broadcast_except(x, y, [axis])
     return _COSINE(x, y, axis=axis, epsilon=epsilon, Tout=COMPUTE_DTYPES[x.dtype], name=name)[0]
 
 
@@ -91,5 +90,13 @@ def _gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
     return optional_gradients(_GRAD.raw(*op.inputs, dout, *attrs, *requested(op, 0, 1)))
 
 
-_COSINE = Op("CosineSimilarity", ("axis", "epsilon", "Tout"), _stock, _gradient, every_input)
+_COSINE = Op(
+    "CosineSimilarity",
+    ("axis", "epsilon", "Tout"),
+    _stock,
+    _gradient,
+    every_input,
+    float_attrs=("epsilon",),
+    gpu_trial=([(5, 48)] * 2, {"axis": -1, "epsilon": 1e-12, "Tout": tf.float32}),
+)
 _GRAD = gradient_op(_COSINE, 2, ("num_dx", "num_dy"), every_input)

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES
-from tf_normops._ops.l2_normalize import is_routine, unit_and_norm
-from tf_normops._runtime.devices import eager_floats
-from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import attrs_of, requested, unconverted
+from tf_normops import _arguments as arguments
+from tf_normops._ops.l2_normalize import TRIAL_EPSILON, is_routine
+from tf_normops._runtime.op import Op, gradient_op, optional_gradients
+from tf_normops._runtime.private_api import attrs_of, eager_tensor_facts, requested, unconverted
+from tf_normops._stock.normalize import unit_and_norm
+from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors
 
 
 @unconverted
@@ -40,11 +40,11 @@ def cross_channel_norm(
     >>> print(tf_normops.cross_channel_norm([[3.0, 4.0]], scale=[10.0, 20.0], epsilon=0).numpy())
     [[ 6. 16.]]
     """
-    eager = eager_floats(x)
+    eager = CROSS_CHANNEL_NORM.eager_floats(x)
     if (
         eager
         and is_routine(len(eager[1]), axis, epsilon, epsilon_mode)
-        and eager_floats(scale) == (COMPUTE_DTYPES[eager[0]], (eager[1][axis],))
+        and eager_tensor_facts(scale) == (COMPUTE_DTYPES[eager[0]], (eager[1][axis],))
     ):
         return CROSS_CHANNEL_NORM.raw(x, scale, axis, repr(epsilon), epsilon_mode, name)
 
@@ -108,6 +108,12 @@ def _batched_gradient_inputs(op: tf.Operation, varies: list[bool]) -> Sequence[i
 
 
 CROSS_CHANNEL_NORM = Op(
-    "CrossChannelNorm", ("axis", "epsilon", "epsilon_mode"), _stock, _gradient, _batched_inputs
+    "CrossChannelNorm",
+    ("axis", "epsilon", "epsilon_mode"),
+    _stock,
+    _gradient,
+    _batched_inputs,
+    float_attrs=("epsilon",),
+    gpu_trial=([(2, 6, 20), (6,)], {"axis": 1} | TRIAL_EPSILON),
 )
 _GRAD = gradient_op(CROSS_CHANNEL_NORM, 2, ("num_dx", "num_dscale"), _batched_gradient_inputs)

@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, EPSILON_MODES, in_compute_type
+from tf_normops import _arguments as arguments
 from tf_normops._runtime.batching import every_input
-from tf_normops._runtime.devices import eager_floats
-from tf_normops._runtime.op import Op, Tensors, gradient_op
-from tf_normops._runtime.portable import in_portable_scope
+from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
+from tf_normops._runtime.scopes import current_scope
+from tf_normops._stock.normalize import unit_and_norm
+from tf_normops._tensors import COMPUTE_DTYPES, Tensors, in_compute_type
+
+TRIAL_EPSILON = {"epsilon": 1e-6, "epsilon_mode": "add_squared"}
 
 Axes: TypeAlias = list[int] | tf.Tensor | None
 
@@ -21,7 +22,12 @@ Axes: TypeAlias = list[int] | tf.Tensor | None
 def is_routine(rank: int, axis: Any, epsilon: Any, mode: Any) -> bool:
     """Whether these would pass every check as they are, so that an eager call can skip those."""
     plain = type(axis) is int and type(epsilon) is float and type(mode) is str
-    return plain and -rank <= axis < rank and 0 <= epsilon < math.inf and mode in EPSILON_MODES
+    return (
+        plain
+        and -rank <= axis < rank
+        and 0 <= epsilon < math.inf
+        and mode in arguments.EPSILON_MODES
+    )
 
 
 @unconverted
@@ -54,7 +60,7 @@ def l2_normalize(
     [[0.6 0.8]
      [0.  0. ]]
     """
-    eager = eager_floats(x)
+    eager = L2_NORMALIZE.eager_floats(x)
     if eager and not return_norm and is_routine(len(eager[1]), axis, epsilon, epsilon_mode):
         return L2_NORMALIZE.raw(x, axis, 1, repr(epsilon), epsilon_mode, [], name)[0]
 
@@ -151,41 +157,6 @@ def directions(x: tf.Tensor) -> tf.Tensor:
     return L2_NORMALIZE(in_compute_type(x), axis=-1, num_axes=1, Tnorm=[], **attrs)[0]
 
 
-def unit_and_norm(
-    x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """x / d and d from stock ops, in the compute type."""
-    values = in_compute_type(x)
-    least_norm = epsilon if mode == "max_norm" else epsilon**0.5
-    if not tf.is_tensor(least_norm):
-        least_norm = tf.constant(min(least_norm, float(values.dtype.max)), values.dtype)
-    least_norm = tf.cast(least_norm, values.dtype)
-
-    # In units of the largest element no square overflows, in the value or in any derivative. The
-    # result does not depend on the unit, so no gradient need flow through it.
-    peak = tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
-    size = tf.stop_gradient(tf.maximum(peak, least_norm))
-    one, nonzero = tf.constant(1, size.dtype), size > 0
-    size = tf.where(nonzero, tf.maximum(size, np.finfo(size.dtype.as_numpy_dtype).tiny), one)
-    # A factor and not a division, which XLA would merge with the last one and so overflow. The
-    # largest element becomes 4 where 1 / size might underflow.
-    target = tf.where(size > 1, tf.constant(4, size.dtype), one)
-    scaled, unit = values * (target / size), size / target
-    least = tf.where(nonzero, least_norm / unit, one)
-    # `*` and not tf.square, or LiteRT's converter would swap in a builtin with its own epsilon.
-    squares = tf.reduce_sum(scaled * scaled, axes, keepdims=True)
-    square = (
-        squares + least * least if mode == "add_squared" else tf.maximum(squares, least * least)
-    )
-
-    no_gradient = (peak <= 0) & (least_norm <= 1 / float(x.dtype.max))
-    # A root and a division are exactly rounded. TensorFlow's rsqrt is not, and gives identical
-    # vectors different bits by their place in the tensor.
-    norm = tf.sqrt(square)
-    divisor = tf.where(no_gradient, tf.constant(math.inf, norm.dtype), norm)
-    return scaled / divisor, norm * (unit * tf.cast(nonzero, unit.dtype))
-
-
 def _is_litert_builtin(x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str) -> bool:
     """Whether this is just what L2_NORMALIZATION computes, on a tensor that it accepts."""
     if tf.is_tensor(axes) or tf.is_tensor(epsilon) or x.shape.rank not in (1, 2, 3, 4):
@@ -210,7 +181,11 @@ def _stock(
         axes = list(range(axis, axis + num_axes if num_axes >= 0 else 0))
     else:
         axes = tf.range(axis, tf.rank(x)) if axis else None
-    if in_portable_scope() and not Tnorm and _is_litert_builtin(x, axes, epsilon, epsilon_mode):
+    if (
+        current_scope().portable
+        and not Tnorm
+        and _is_litert_builtin(x, axes, epsilon, epsilon_mode)
+    ):
         return [tf.math.l2_normalize(x, -1, epsilon)]
     unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode)
     return [tf.cast(unit, x.dtype), norm][: 1 + len(Tnorm)]
@@ -227,5 +202,7 @@ L2_NORMALIZE = Op(
     _stock,
     _gradient,
     batched_inputs=every_input,
+    float_attrs=("epsilon",),
+    gpu_trial=([(5, 48)], {"axis": -1, "num_axes": 1, "Tnorm": []} | TRIAL_EPSILON),
 )
 L2_NORMALIZE_GRAD = gradient_op(L2_NORMALIZE, inputs=1, batched_inputs=every_input)

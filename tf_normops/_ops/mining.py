@@ -1,97 +1,35 @@
-"""The mining losses as one op, and their stock form on a stored matrix of distances.
-
-Each sample in turn is an *anchor*. Its *positives* are the others of its class, and the rest are
-its *negatives*. A rule gives each anchor the sum of its terms, and says what their total is divided
-by.
-"""
-
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+"""The mining losses as one op."""
 
 import tensorflow as tf
 
-from tf_normops._ops.arguments import in_compute_type
-from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE
-from tf_normops._ops.semihard import semihard_slopes
-from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op
+from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE, differences_beat_matmuls
+from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of
-
-
-class _Pairs(NamedTuple):
-    distances: tf.Tensor
-    positive: tf.Tensor
-    negative: tf.Tensor
-    margin: tf.Tensor
-    anchors: tf.Tensor  # how many are present
-    positive_pairs: tf.Tensor  # in both orders
-
-
-def _semihard(pairs: _Pairs) -> tuple[tf.Tensor, tf.Tensor]:
-    slopes = semihard_slopes(pairs.distances, pairs.positive, pairs.negative, pairs.margin)
-    gaps = tf.reduce_sum(tf.math.multiply_no_nan(pairs.distances, slopes), 1)
-    return gaps + pairs.margin * tf.reduce_sum(tf.nn.relu(slopes), 1), pairs.positive_pairs
-
-
-def _hardest_gaps(pairs: _Pairs) -> tf.Tensor:
-    distances = pairs.distances
-    farthest = tf.reduce_max(tf.where(pairs.positive, distances, 0), 1)
-    return farthest - tf.reduce_min(tf.where(pairs.negative, distances, distances.dtype.max), 1)
-
-
-def _lifted(pairs: _Pairs) -> tuple[tf.Tensor, tf.Tensor]:
-    distances = pairs.distances
-    exponents = tf.where(pairs.negative, -distances, distances.dtype.min)
-    crowding = pairs.margin + tf.reduce_logsumexp(exponents, 1)
-    both = crowding + tf.nn.softplus(crowding[:, None] - crowding)  # log(exp(a) + exp(b))
-    excess = tf.nn.relu(tf.where(pairs.positive, distances + both, 0))
-    return tf.reduce_sum(tf.square(excess), 1), 2 * pairs.positive_pairs
-
-
-_RULES: dict[str, Callable[[_Pairs], tuple[tf.Tensor, tf.Tensor]]] = {
-    "semihard": _semihard,
-    "hard": lambda pairs: (tf.nn.relu(_hardest_gaps(pairs) + pairs.margin), pairs.anchors),
-    "soft_hard": lambda pairs: (tf.nn.softplus(_hardest_gaps(pairs)), pairs.anchors),
-    "lifted": _lifted,
-}
-
-
-def mine_matrix(
-    embeddings: tf.Tensor,
-    labels: tf.Tensor,
-    weights: tf.Tensor,
-    margin: tf.Tensor,
-    rule: str,
-    measure: Callable[[tf.Tensor], tf.Tensor],
-) -> tf.Tensor:
-    """The loss, given a function from embeddings in the compute type to their distances."""
-    dtype, present = weights.dtype, tf.not_equal(weights, 0)
-    # An absent sample may hold anything, and must not spoil the others' gradients.
-    distances = measure(tf.where(present[:, None], in_compute_type(embeddings), tf.ones([], dtype)))
-    same = tf.equal(labels[:, None], labels)
-    # A reshape, so that sizes known only at run time cannot broadcast silently.
-    distances = tf.reshape(tf.cast(distances, dtype), tf.shape(same))
-    position = tf.range(tf.size(labels))
-    positive = same & tf.not_equal(position[:, None], position) & present[:, None] & present
-    anchors, positive_pairs = tf.math.count_nonzero(present), tf.math.count_nonzero(positive)
-    pairs = _Pairs(distances, positive, ~same & present, margin, anchors, positive_pairs)
-
-    terms, count = _RULES[rule](pairs)
-    has_triplets = (positive_pairs > 0) & (positive_pairs < anchors * (anchors - 1))
-    total = tf.reduce_sum(weights * tf.where(present & has_triplets, terms, 0))
-    # Mining passes over a NaN, which must still show.
-    spoiled = tf.reduce_any(tf.reduce_any(tf.math.is_nan(distances) & present, 1) & present)
-    nan_or_zero = tf.where(spoiled, tf.constant(math.nan, dtype), 0)
-    return total / tf.cast(tf.maximum(count, 1), dtype) + nan_or_zero
+from tf_normops._stock.distance_matrix import distance_matrix, has_few_differences
+from tf_normops._stock.mining import batch_at_bound, mine_matrix
+from tf_normops._stock.triplets import TripletLoss
+from tf_normops._tensors import Gradients, Tensors, with_shape
 
 
 def _stock(*inputs: tf.Tensor, rule: str, metric: str) -> Tensors:
-    embeddings, labels, weights, margin = inputs
+    x, labels, weights, margin = (
+        with_shape(t, [None] * rank) for t, rank in zip(inputs, (2, 1, 1, 0), strict=True)
+    )
+    by_kernel = (
+        targets_cpu() or differences_beat_matmuls(x)
+    ) and PAIRWISE_DISTANCE.kernel_can_run()
 
-    def measure(x: tf.Tensor) -> tf.Tensor:
-        return PAIRWISE_DISTANCE(x, x, metric=metric, Tout=x.dtype)[0]
+    def measure(points: tf.Tensor) -> tf.Tensor:
+        if by_kernel:
+            return PAIRWISE_DISTANCE(points, points, metric=metric, Tout=points.dtype)[0]
+        return distance_matrix(points, points, metric)
 
-    return [mine_matrix(embeddings, labels, weights, margin, rule, measure)]
+    # The lifted loss depends on every distance, and a triplet loss on only a few.
+    if rule == "lifted" or has_few_differences(x, x):
+        return [mine_matrix(x, labels, weights, margin, rule, measure)]
+    x, labels, weights = batch_at_bound(x, labels, weights)
+    return [TripletLoss(labels, weights, rule, metric, measure, by_kernel)(x, weights, margin)]
 
 
 def _gradient(op: tf.Operation, dloss: tf.Tensor, *_: tf.Tensor) -> Gradients:
@@ -100,7 +38,5 @@ def _gradient(op: tf.Operation, dloss: tf.Tensor, *_: tf.Tensor) -> Gradients:
     return [dx, None, dweights, dmargin]
 
 
-MINING_LOSS = Op(
-    "MiningLoss", ("rule", "metric"), _stock, _gradient, devices=("CPU",), saved_outputs=3
-)
+MINING_LOSS = Op("MiningLoss", ("rule", "metric"), _stock, _gradient, saved_outputs=3)
 _GRAD = gradient_op(MINING_LOSS, inputs=4)

@@ -1,21 +1,30 @@
 """nearest_neighbors, and the search that an index builds on.
 
-There are two ops. The plainer one has a GPU kernel too, and is used wherever it will do.
+There are two ops, with one gradient and one stock form. The plain one has a CUDA kernel too.
 """
 
+import itertools
 import math
+import os
+import sys
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, size, with_shape
-from tf_normops._ops.checks import require
-from tf_normops._ops.metrics import DISTANCES, SEARCH_METRICS, between_rows, check_metric
-from tf_normops._ops.pairwise_distance import distance_gradients, point_matrices, pull_all
-from tf_normops._ops.shortlist import ShortlistSearch
-from tf_normops._runtime.op import Gradients, Op, Tensors, attr, pull_back
-from tf_normops._runtime.private_api import requested, unconverted
+from tf_normops import _arguments as arguments
+from tf_normops._ops.pairwise_distance import differences_beat_matmuls
+from tf_normops._ops.search_gradient import search_gradient
+from tf_normops._runtime import library
+from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.op import Op
+from tf_normops._runtime.private_api import unconverted
+from tf_normops._stock.bounds import size_may_depend_on_data
+from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS, between_rows
+from tf_normops._stock.search import Queries, ShortlistSearch
+from tf_normops._tensors import COMPUTE_DTYPES, Tensors, ceil_div, most, size, take_rows, with_shape
+
+# About as many multiplications as the kernels, which are for Linux only, make in a second.
+_WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
 
 
 @unconverted
@@ -50,107 +59,126 @@ def nearest_neighbors(
     [[1. 2.]] [[2 0]]
     """
     function, exclude_self = "nearest_neighbors", keys is None
-    check_metric(function, metric, SEARCH_METRICS)
-    queries, keys = point_matrices(function, ("queries", "keys"), queries, keys)
-    candidates = size(keys) - int(exclude_self)
-    if arguments.is_variable(k):
-        k = arguments.scalar(function, "k", arguments.integers(function, "k", k), tf.int64)
-        message = f"{function}: k must be from 1 to the number of candidates, but is"
-        queries = require((k >= 1) & (k <= tf.cast(candidates, tf.int64)), message, k, queries)
-        k = tf.cast(tf.clip_by_value(k, 0, tf.cast(size(keys), tf.int64)), tf.int32)
-    else:
-        k = arguments.integer(function, "k", k)
-        if not 1 <= k < 2**63:
-            raise ValueError(
-                f"{function}: k is {k}, but must be from 1 to the number of candidates"
-            )
-        if isinstance(candidates, int) and k > candidates:
-            raise ValueError(
-                f"{function}: k is {k}, but must be at most the number of candidates, "
-                f"{max(candidates, 0)}"
-            )
-        if metric in DISTANCES and exclude is None:
-            attrs: dict[str, Any] = {
-                "k": k,
-                "exclude_self": exclude_self,
-                "metric": metric,
-                "name": name,
-            }
-            distances, indices = _NEIGHBORS(queries, keys, Tout=COMPUTE_DTYPES[keys.dtype], **attrs)
-            return tf.cast(distances, queries.dtype), indices
-        queries = _enough_keys(queries, keys, k, exclude_self)
+    checks = arguments.Checks(function)
+    arguments.choice(function, "metric", metric, SEARCH_METRICS)
+    queries, keys = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
+    k = _checked_k(checks, k, keys, exclude_self)
+    plain = exclude is None and _is_plain(queries, keys, k, metric)
+    if isinstance(k, int) and not (plain and keys.shape[0] is None):  # which the plain op checks
+        _require_enough_keys(checks, k, keys, exclude_self)
 
-    count, banned = tf.cast(size(keys), tf.int64), exclusions(function, exclude, queries)
-    if exclude is not None:
-        message = f"{function}: exclude must hold indices below the number of keys, but holds"
-        queries = require(banned < count, message, banned, queries)
-    distances, indices = search(queries, Keys(keys, count), k, metric, banned, exclude_self, name)
+    if plain:
+        attrs: dict[str, Any] = {"k": k, "exclude_self": exclude_self, "metric": metric}
+        distances, indices = _NEIGHBORS(
+            queries, keys, Tout=COMPUTE_DTYPES[keys.dtype], name=name, **attrs
+        )
+    else:
+        count = tf.cast(size(keys), tf.int64)
+        if exclude is not None:
+            exclude = arguments.exclusions(function, exclude, queries)
+            rule = "exclude must hold indices below the number of keys, but holds"
+            checks.require(exclude < count, rule, exclude)
+        distances, indices = search(
+            checks.guard(queries), Keys(keys, count), k, metric, exclude, exclude_self, name
+        )
     return tf.cast(distances, queries.dtype), indices
 
 
-def _enough_keys(queries: tf.Tensor, keys: tf.Tensor, k: int, exclude_self: bool) -> tf.Tensor:
-    candidates = size(keys) - int(exclude_self)
-    message = f"nearest_neighbors: k is {k}, but must be at most the number of candidates,"
-    return require(candidates >= k, message, tf.convert_to_tensor(candidates), queries)
+def _checked_k(checks: arguments.Checks, k: Any, keys: tf.Tensor, exclude_self: bool) -> Any:
+    function, candidates = checks.function, size(keys) - int(exclude_self)
+    if arguments.is_variable(k):
+        k = arguments.scalar(function, "k", arguments.integers(function, "k", k), tf.int64)
+        valid = (k >= 1) & (k <= tf.cast(candidates, tf.int64))
+        checks.require(valid, "k must be from 1 to the number of candidates, but is", k)
+        return tf.cast(tf.clip_by_value(k, 0, tf.cast(size(keys), tf.int64)), tf.int32)
+    k = arguments.integer(function, "k", k)
+    if not 1 <= k < 2**63:
+        raise ValueError(f"{function}: k is {k}, but must be from 1 to the number of candidates")
+    return k
 
 
-def exclusions(function: str, exclude: Any, queries: tf.Tensor) -> tf.Tensor:
-    """`(N, E)` in int64, padded with -1."""
-    if exclude is None:
-        return tf.zeros([size(queries), 0], tf.int64)
-    if isinstance(exclude, list | tuple) and all(isinstance(row, list | tuple) for row in exclude):
-        width = max(map(len, exclude), default=0)
-        rows = [[*row, *[-1] * (width - len(row))] for row in exclude]
-        exclude = rows if width else tf.zeros([len(rows), 0], tf.int64)
-    if isinstance(exclude, tf.RaggedTensor):
-        values = arguments.integers(function, "exclude", exclude.flat_values)
-        exclude = exclude.with_flat_values(values).to_tensor(-1)
-    exclude = arguments.integers(function, "exclude", exclude)
-    if not exclude.shape.is_compatible_with([queries.shape[0], None]):
-        raise ValueError(
-            f"{function}: exclude has shape {exclude.shape}, but must have a row for each row of "
-            f"queries, whose shape is {queries.shape}"
-        )
-    return with_shape(exclude, [None, None])
+def _require_enough_keys(
+    checks: arguments.Checks, k: int, keys: tf.Tensor, exclude_self: bool
+) -> None:
+    candidates = most(size(keys) - int(exclude_self), 0)
+    rule = f"k is {k}, but must be at most the number of candidates,"
+    checks.require(candidates >= k, rule, candidates)
+
+
+def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Any, metric: str) -> bool:
+    """Whether the op that has a CUDA kernel too can do this search, and is the faster way."""
+    if metric not in DISTANCES or tf.is_tensor(k) or size_may_depend_on_data(keys):
+        return False
+    return _eager_calls(queries, keys, k) == 1 if targets_cpu() else differences_beat_matmuls(keys)
+
+
+def _eager_calls(queries: tf.Tensor, keys: Any, k: Any) -> int:
+    """Python notices Ctrl-C only between ops, so a long eager search is cut into so many calls."""
+    if not tf.executing_eagerly():
+        return 1
+    rows, (count, length) = queries.shape[0], keys.shape
+    work = rows * (count * (length + 16) + 2**12 * int(k))
+    # A call with very few queries would sum in another order, and so change the last bits.
+    return int(max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1))
 
 
 class Keys(NamedTuple):
-    """The first `count` rows of `points`, and what an index has made of them beforehand."""
+    """The first `count` rows of `points`, and what an index has made of them beforehand.
 
-    points: tf.Tensor
-    count: tf.Tensor
-    ids: tf.Tensor | None = None
-    codes: tf.Tensor | None = None  # of ENCODE_KEYS, for the kernel
-    centre: tf.Tensor | None = None
-    squares: tf.Tensor | None = None  # of key_squares, for the stock form
+    Each may be a variable. Only those that a search needs are read, so an export holds no others.
+    """
+
+    points: Any
+    count: Any
+    ids: Any = None
+    codes: Any = None  # of encode_keys, for the kernel
+    centre: Any = None  # which the codes are about
+    squares: Any = None  # of key_squares, for the stock form
 
 
+@unconverted
 def search(
     queries: tf.Tensor,
     keys: Keys,
     k: Any,
     metric: str,
-    exclude: tf.Tensor,
+    exclude: tf.Tensor | None,
     exclude_self: bool = False,
     name: str | None = None,
 ) -> Tensors:
     """Distances in the compute type, and indices."""
-    dtype = COMPUTE_DTYPES[queries.dtype]
-    optional = zip(keys[2:], (tf.int64, tf.uint8, dtype, dtype), strict=True)
-    extras = [tf.constant([], kind) if given is None else given for given, kind in optional]
-    inputs = [queries, keys.points, keys.count, tf.zeros([k, 0], tf.int32), exclude, *extras]
-    return SEARCH(*inputs, exclude_self=exclude_self, metric=metric, name=name)
+    dtype, by_kernel = COMPUTE_DTYPES[queries.dtype], SEARCH.kernel_can_run()
+    keys = keys._replace(squares=None) if by_kernel else keys._replace(codes=None, centre=None)
+    dtypes = queries.dtype, tf.int64, tf.int64, tf.uint8, dtype, dtype
+    points, count, *prepared = (
+        tf.constant([], kind) if part is None else tf.convert_to_tensor(part)
+        for part, kind in zip(keys, dtypes, strict=True)
+    )
+    if exclude is None:
+        exclude = tf.zeros([size(queries), 0], tf.int64)
+
+    def call(queries: tf.Tensor, exclude: tf.Tensor, exclude_self: bool) -> Tensors:
+        inputs = [queries, points, count, tf.zeros([k, 0], tf.int32), exclude, *prepared]
+        return SEARCH(*inputs, exclude_self=exclude_self, metric=metric, name=name)
+
+    calls = _eager_calls(queries, points, k) if by_kernel else 1
+    if calls == 1:
+        return call(queries, exclude, exclude_self)
+    # A result that cannot fit must fail now, and not after hours of parts that do.
+    tf.raw_ops.Empty(shape=[size(queries), k], dtype=tf.int64)
+    if exclude_self:
+        exclude = tf.concat([exclude, tf.range(size(queries), dtype=tf.int64)[:, None]], 1)
+    bounds = [size(queries) * part // calls for part in range(calls + 1)]
+    parts = [call(queries[a:b], exclude[a:b], False) for a, b in itertools.pairwise(bounds)]
+    return [tf.concat(results, 0) for results in zip(*parts, strict=True)]
 
 
-def _distances_to(
-    queries: tf.Tensor, keys: tf.Tensor, indices: tf.Tensor, metric: str
-) -> tf.Tensor:
-    filled = indices >= 0
-    # The reshape makes the gradient of the keys dense.
-    found = tf.gather(tf.reshape(keys, tf.shape(keys)), tf.maximum(indices, 0))
-    found = tf.where(tf.expand_dims(filled, -1), found, tf.ones([], keys.dtype))
-    distances = between_rows(queries[:, None], found, metric)
-    return tf.where(filled, distances, -math.inf if metric == "dot" else math.inf)
+def encode_keys(keys: tf.Tensor, centre: tf.Tensor, metric: str) -> tf.Tensor:
+    """The codes that the CPU's kernel screens by. Without kernels, they have no columns."""
+    if library.ops is None:
+        return tf.zeros([size(keys), 0], tf.uint8)
+    with tf.device("CPU"):
+        return ENCODE_KEYS.raw(keys, centre, metric)
 
 
 def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
@@ -158,72 +186,53 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
     queries, keys, places, exclude = (
         with_shape(t, [None, None]) for t in (queries, keys, places, exclude)
     )
+    if places.shape[0] == 0:
+        return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
     ids, squares = (None if t.shape.num_elements() == 0 else t for t in (ids, squares))
     count = tf.minimum(count, tf.cast(size(keys), tf.int64))
-    if keys.shape[0] == 0:
+    if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
         keys = tf.zeros([1, size(keys, 1)], keys.dtype)
-    if places.shape[0] == 0:
-        return tf.zeros([size(queries), 0], COMPUTE_DTYPES[queries.dtype]), tf.zeros(
-            [size(queries), 0], tf.int64
-        )
-    indices = ShortlistSearch(keys, count, ids, squares, size(places), metric).indices(
-        queries, exclude, exclude_self
-    )
-    return _distances_to(queries, keys, indices, metric), tf.cast(indices, tf.int64)
+
+    own = tf.range(size(queries)) if exclude_self else None
+    asked = Queries(queries, None if exclude.shape[1] == 0 else exclude, own)
+    indices = ShortlistSearch(keys, count, ids, squares, size(places), metric).indices(asked)
+
+    # The keys that were found are measured again, this time with a gradient.
+    filled = indices >= 0
+    found = take_rows(keys, tf.maximum(indices, 0))
+    found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
+    distances = between_rows(queries[:, None], found, metric)
+    unfilled = -math.inf if metric == "dot" else math.inf
+    return tf.where(filled, distances, unfilled), tf.cast(indices, tf.int64)
 
 
 def _stock_neighbors(
-    queries: tf.Tensor, keys: tf.Tensor, *, k: int, exclude_self: bool, metric: str, Tout: tf.DType
+    queries: tf.Tensor, keys: tf.Tensor, *, k: int, Tout: tf.DType, **attrs: Any
 ) -> Tensors:
     queries, keys = (with_shape(side, [None, None]) for side in (queries, keys))
-    queries = _enough_keys(queries, keys, k, exclude_self)
-    shortlist = ShortlistSearch(keys, size(keys), None, None, k, metric)
-    indices = shortlist.indices(queries, exclusions("", None, queries), exclude_self)
-    return _distances_to(queries, keys, indices, metric), tf.cast(indices, tf.int64)
+    checks, absent = arguments.Checks("nearest_neighbors"), tf.constant([])
+    _require_enough_keys(checks, k, keys, attrs["exclude_self"])
+    count, places, exclude = tf.cast(size(keys), tf.int64), tf.zeros([k, 0]), tf.zeros([1, 0])
+    return _stock_search(
+        checks.guard(queries), keys, count, places, exclude, *[absent] * 4, **attrs
+    )
 
 
-def _search_gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
-    def distances(queries: tf.Tensor, keys: tf.Tensor) -> Tensors:
-        return [_distances_to(queries, keys, op.outputs[1], attr(op, "metric"))]
-
-    return [*pull_back(distances, op.inputs[:2], [ddistances]), *[None] * (len(op.inputs) - 2)]
-
-
-def _neighbors_gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
-    indices, keys = op.outputs[1], op.inputs[1]
-    key_count = tf.shape(keys, tf.int64)[0]
-
-    def gathered(queries: tf.Tensor, keys: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Tensor:
-        terms = weights[..., None] * (queries[:, None] - tf.gather(keys, indices))
-        return (
-            -tf.math.unsorted_segment_sum(terms, indices, key_count)
-            if side
-            else tf.reduce_sum(terms, 1)
-        )
-
-    def scattered(queries: tf.Tensor, keys: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Tensor:
-        # XLA takes a size that depends on data only as an int32.
-        rows = tf.shape(indices)[0] if indices.shape[0] is None else indices.shape[0]
-        columns = op.inputs[1].shape[0]
-        places = tf.cumsum(tf.ones_like(indices), exclusive=True) * columns + indices
-        dense = tf.math.unsorted_segment_sum(weights, places, rows * columns)
-        return pull_all(queries, keys, tf.reshape(dense, [rows, columns]), side)
-
-    # Whichever takes less memory: N x k x D or N x M.
-    many = keys.shape.is_fully_defined() and op.get_attr("k") * keys.shape[1] > keys.shape[0]
-    pull = scattered if many else gathered
-    return distance_gradients(op, tf.convert_to_tensor(ddistances), pull, requested(op, 0, 1))
-
-
-def _codes_that_say_nothing(keys: tf.Tensor, _: tf.Tensor, *, metric: str) -> Tensors:
-    return [tf.fill([size(keys), (size(keys, 1) + 31) // 16 * 16], tf.constant(255, tf.uint8))]
+def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *, metric: str) -> Tensors:
+    """Bytes of 255 mark a key that has no codes, which the screen always lets through."""
+    width = ceil_div(size(keys, 1), 16) * 16 + 16  # CodeBytes of cc/core/search_args.h
+    return [tf.fill([size(keys), width], tf.constant(255, tf.uint8))]
 
 
 _NEIGHBORS = Op(
     "NearestNeighbors",
     ("k", "exclude_self", "metric", "Tout"),
     _stock_neighbors,
-    _neighbors_gradient,
+    search_gradient,
+    gpu_trial=(
+        [(5, 8), (90, 8)],
+        {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
+    ),
 )
-SEARCH = Op("Search", ("exclude_self", "metric"), _stock_search, _search_gradient, devices=("CPU",))
-ENCODE_KEYS = Op("EncodeKeys", ("metric",), _codes_that_say_nothing, devices=("CPU",))
+SEARCH = Op("Search", ("exclude_self", "metric"), _stock_search, search_gradient)
+ENCODE_KEYS = Op("EncodeKeys", ("metric",), _stock_codes)

@@ -3,67 +3,26 @@
 The pull on a point is a weighted sum of its differences from the points of the other side.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
-from tf_normops._ops.broadcast import broadcast_except
-from tf_normops._ops.expansion import pairwise_squares
-from tf_normops._ops.l2_normalize import L2_NORMALIZE, L2_NORMALIZE_GRAD, unit_and_norm
-from tf_normops._ops.metrics import DISTANCES, check_metric
+from tf_normops import _arguments as arguments
+from tf_normops._ops.l2_normalize import L2_NORMALIZE, L2_NORMALIZE_GRAD
 from tf_normops._runtime.batching import every_input
-from tf_normops._runtime.op import Gradients, Op, Tensors, attr
+from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import requested, unconverted
+from tf_normops._stock.distance_matrix import distance_matrix
+from tf_normops._stock.metrics import DISTANCES
+from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors, in_compute_type
+
+# At an H100's float32 peak, differences take 0.06 ps for each coordinate of a pair. A matmul is
+# bound by writing and reading its result, which takes 2 to 3 ps a pair at any usual width.
+_WIDEST_FOR_DIFFERENCES = 32
 
 # From the points of both sides and the weights, to the pull on side 0 or 1.
 Pull = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, int], tf.Tensor]
-
-
-def _broken_rule(x: Iterable[int | None], y: Iterable[int | None]) -> str | None:
-    lengths, _, *batches = zip(list(x)[::-1], list(y)[::-1], strict=False)
-    if len(set(lengths) - {None}) > 1:
-        return "their last axes must be equal"
-    if any(len(set(sizes) - {None, 1}) > 1 for sizes in batches):
-        return "their batch axes must broadcast"
-    return None
-
-
-def point_sets(
-    function: str, names: tuple[str, str], x: Any, y: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Checks two sets of points. None for `y` means `x`."""
-    if y is None:
-        x = y = arguments.float_tensor(function, names[0], x)
-    else:
-        x, y = arguments.float_pair(function, x, y, names)
-    for name, points in zip(names, (x, y), strict=True):
-        if points.shape.rank is not None and points.shape.rank < 2:
-            raise ValueError(
-                f"{function}: {name} has shape {points.shape}, but must have rank 2 or more"
-            )
-    if x.shape.rank is not None and y.shape.rank is not None:
-        rule = _broken_rule(x.shape, y.shape)
-        if rule is not None:
-            raise ValueError(
-                f"{function}: {names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}, "
-                f"but {rule}"
-            )
-    return x, y
-
-
-def point_matrices(
-    function: str, names: tuple[str, str], x: Any, y: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same without batch axes."""
-    sides = point_sets(function, names, x, y)
-    for name, points in zip(names, sides, strict=True):
-        if points.shape.rank not in (2, None):
-            raise ValueError(f"{function}: {name} has shape {points.shape}, but must have rank 2")
-    x, y = (side if side.shape.rank else tf.ensure_shape(side, [None, None]) for side in sides)
-    return x, y
 
 
 @unconverted
@@ -85,22 +44,16 @@ def pairwise_distance(
     [[0. 5.]
      [5. 0.]]
     """
-    check_metric("pairwise_distance", metric)
-    x, y = point_sets("pairwise_distance", ("x", "y"), x, y)
+    arguments.choice("pairwise_distance", "metric", metric, DISTANCES)
+    x, y = arguments.point_sets("pairwise_distance", ("x", "y"), x, y)
     if x is not y and not x.shape.rank == y.shape.rank == 2:
-        x, y = broadcast_except(x, y, [-2, -1])
+        x, y = arguments.broadcast_except(x, y, [-2, -1])
     (distances,) = PAIRWISE_DISTANCE(x, y, metric=metric, Tout=COMPUTE_DTYPES[x.dtype], name=name)
     return tf.cast(distances, x.dtype)
 
 
 def _stock_distances(x: tf.Tensor, y: tf.Tensor, *, metric: str, Tout: tf.DType) -> Tensors:
-    sides = [in_compute_type(side) for side in ([x] if x is y else [x, y])]
-    from_squares = DISTANCES[metric].from_squares
-    if not DISTANCES[metric].on_directions:
-        return [from_squares(pairwise_squares(sides[0], sides[-1]))]
-    units, norms = zip(*(unit_and_norm(side, -1, 0.0, "max_norm") for side in sides), strict=True)
-    zero = (norms[0] <= 0) | tf.expand_dims(norms[-1][..., 0] <= 0, -2)
-    return [tf.where(zero, tf.ones([], Tout), from_squares(pairwise_squares(units[0], units[-1])))]
+    return [distance_matrix(x, y, metric)]
 
 
 def _stock_pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> Tensors:
@@ -117,31 +70,40 @@ def pull_all(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Te
     return _PULL.raw(x, y, weights) if side == 0 else _PULL.raw(y, x, _transposed(weights))
 
 
-def distance_gradients(
-    op: tf.Operation, dout: tf.Tensor, pull: Pull, sides: list[int]
+def gradients_from_pulls(
+    sides: Tensors, weights: tf.Tensor, metric: str, pull: Pull, wanted: list[int]
 ) -> Gradients:
-    """Those of inputs 0 and 1 that have a 1 in `sides`, for an op whose output 0 is distances."""
-    metric = DISTANCES[attr(op, "metric")]
-    weights = metric.weights(dout, op.outputs[0])
-    points = given = [in_compute_type(op.inputs[side]) for side in (0, 1)]
+    """In the compute type, those of the two sides that have a 1 in `wanted`."""
+    points = given = [in_compute_type(side) for side in sides]
+    on_directions = metric in DISTANCES and DISTANCES[metric].on_directions
     to_direction = (-1, 1, "0.0", "max_norm")
-    if metric.on_directions:
+    if on_directions:
         points = [L2_NORMALIZE.raw(side, *to_direction, [])[0] for side in given]
 
     def gradient(side: int) -> tf.Tensor:
         result = pull(points[0], points[1], weights, side)
-        if metric.on_directions:
-            result = L2_NORMALIZE_GRAD.raw(given[side], result, [], *to_direction)
-        return tf.cast(result, op.inputs[side].dtype)
+        return (
+            L2_NORMALIZE_GRAD.raw(given[side], result, [], *to_direction)
+            if on_directions
+            else result
+        )
 
-    return [gradient(side) if needed else None for side, needed in enumerate(sides)]
+    return [gradient(side) if needed else None for side, needed in enumerate(wanted)]
 
 
 def _gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
-    dout = tf.convert_to_tensor(dout)
+    dout, wanted = tf.convert_to_tensor(dout), requested(op, 0, 1)
     if op.inputs[0] is op.inputs[1]:  # the matrix is symmetric, so one pull does for both sides
-        return distance_gradients(op, dout + _transposed(dout), pull_all, [1, 0])
-    return distance_gradients(op, dout, pull_all, requested(op, 0, 1))
+        dout, wanted = dout + _transposed(dout), [1, 0]
+    metric = PAIRWISE_DISTANCE.attrs_of(op)["metric"]
+    weights = DISTANCES[metric].weights(dout, op.outputs[0])
+    gradients = gradients_from_pulls(op.inputs, weights, metric, pull_all, wanted)
+    return [None if found is None else tf.cast(found, op.inputs[0].dtype) for found in gradients]
+
+
+def differences_beat_matmuls(points: tf.Tensor) -> bool:
+    """On a GPU, where the CUDA kernels take differences and a matmul runs on the tensor cores."""
+    return points.shape[-1] is not None and points.shape[-1] <= _WIDEST_FOR_DIFFERENCES
 
 
 PAIRWISE_DISTANCE = Op(
@@ -150,5 +112,6 @@ PAIRWISE_DISTANCE = Op(
     _stock_distances,
     _gradient,
     batched_inputs=every_input,
+    gpu_trial=([(5, 24), (7, 24)], {"metric": "euclidean", "Tout": tf.float32}),
 )
 _PULL = Op("PairwisePull", (), _stock_pull, batched_inputs=every_input)

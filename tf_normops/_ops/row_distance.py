@@ -6,12 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
-from tf_normops._ops.metrics import root
-from tf_normops._runtime.devices import eager_floats
-from tf_normops._runtime.op import Gradients, Op, Tensors, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import requested, unconverted
+from tf_normops import _arguments as arguments
+from tf_normops._runtime.op import Op, gradient_op, optional_gradients
+from tf_normops._runtime.private_api import eager_tensor_facts, requested, unconverted
+from tf_normops._stock.metrics import root
+from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors, in_compute_type
 
 
 @unconverted
@@ -34,8 +33,8 @@ def squared_l2_distance(
     [[25.]
      [ 1.]]
     """
-    eager = eager_floats(x)
-    if eager and not return_difference and len(eager[1]) > 1 and eager_floats(y) == eager:
+    eager = SQUARED_L2_DISTANCE.eager_floats(x)
+    if eager and not return_difference and len(eager[1]) > 1 and eager_tensor_facts(y) == eager:
         return SQUARED_L2_DISTANCE.raw(x, y, 0, eager[0], name)[0]  # nothing to check
 
     x, y = _rows("squared_l2_distance", x, y)
@@ -109,7 +108,17 @@ def _root_gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
 
 
 SQUARED_L2_DISTANCE = Op(
-    "SquaredL2Distance", ("num_differences", "Tout"), _stock_squared, _squared_gradient
+    "SquaredL2Distance",
+    ("num_differences", "Tout"),
+    _stock_squared,
+    _squared_gradient,
+    gpu_trial=([(5, 48)] * 2, {"num_differences": 0, "Tout": tf.float32}),
 )
-L2_DISTANCE = Op("L2Distance", ("Tout",), _stock_root, _root_gradient)
+L2_DISTANCE = Op(
+    "L2Distance",
+    ("Tout",),
+    _stock_root,
+    _root_gradient,
+    gpu_trial=([(5, 48), (1, 48)], {"Tout": tf.float32}),
+)
 _GRAD = gradient_op(SQUARED_L2_DISTANCE, 2, ("num_dx", "num_dy"))

@@ -5,23 +5,34 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._retrieval.labels import label_array
+from tf_normops import _arguments as arguments
+from tf_normops._retrieval.labels import class_numbers, label_array
 
 
 def class_balanced_batches(
-    labels: Any, classes_per_batch: int, samples_per_class: int, *, seed: int | None = None
+    labels: Any,
+    classes_per_batch: int,
+    samples_per_class: int,
+    *,
+    seed: int | None = None,
+    full_batches: bool = False,
 ) -> tf.data.Dataset:
     """An endless dataset of batches of indices, in which every sample has others of its class.
 
     Each batch draws its classes, and then their samples, evenly and without replacement. A class
-    with too few samples gives what it has, so a batch may be smaller.
+    with too few samples gives what it has, so a batch may be smaller. Each pass over the dataset
+    gives new batches.
+
+    A batch lists its samples class by class, so a `tf.distribute` strategy gives each replica only
+    some of the classes. There, give the loss `across_replicas=True`, and set `full_batches`.
 
     Args:
         labels: Of shape `(samples,)` or `(samples, 1)`: numbers or strings.
         classes_per_batch: At most the number of classes.
         samples_per_class: 1 or more.
-        seed: As for `tf.data.Dataset.shuffle`.
+        seed: Makes the whole run reproducible, as for `tf.data.Dataset.shuffle`.
+        full_batches: Whether to draw only classes that have enough samples, so that all batches
+            have one size.
 
     >>> labels = np.arange(100) % 10
     >>> batch = next(iter(tf_normops.class_balanced_batches(labels, 3, 4))).numpy()
@@ -29,28 +40,34 @@ def class_balanced_batches(
     [4 4 4]
     """
     function = "class_balanced_batches"
-    labels = label_array(function, "labels", labels)
-    members, sizes = np.argsort(labels, kind="stable"), np.unique(labels, return_counts=True)[1]
+    (labels,) = class_numbers(function, labels=label_array(function, "labels", labels))
     classes = arguments.integer(function, "classes_per_batch", classes_per_batch)
     samples = arguments.integer(function, "samples_per_class", samples_per_class)
-    if not 1 <= classes <= len(sizes):
-        raise ValueError(
-            f"{function}: classes_per_batch is {classes}, but must be from 1 to the number of "
-            f"classes, {len(sizes)}"
-        )
     if samples < 1:
         raise ValueError(f"{function}: samples_per_class is {samples}, but must be 1 or more")
+
+    # `members` lists the samples class by class, and each class has its start and its size in that.
+    members, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+    starts = sizes.cumsum() - sizes
+    if full_batches:
+        starts, sizes = starts[sizes >= samples], sizes[sizes >= samples]
+    if not 1 <= classes <= len(sizes):
+        which = f" that have {samples} samples or more" if full_batches else ""
+        raise ValueError(
+            f"{function}: classes_per_batch is {classes}, but must be from 1 to the number of "
+            f"classes{which}, {len(sizes)}"
+        )
     samples = min(samples, int(sizes.max()))
 
     def batch(seeds: tf.Tensor) -> tf.Tensor:
         chosen = _distinct(tf.constant([len(sizes)], tf.int64), classes, seeds[:2])[0]
         places = _distinct(tf.gather(sizes, chosen), samples, seeds[2:])
-        starts = tf.gather(sizes.cumsum() - sizes, chosen)
-        indices = tf.gather(members, tf.boolean_mask(starts[:, None] + places, places >= 0))
+        in_members = tf.gather(starts, chosen)[:, None] + places
+        indices = tf.gather(members, tf.boolean_mask(in_members, places >= 0))
         return tf.ensure_shape(indices, [classes * samples if sizes.min() >= samples else None])
 
     return (
-        tf.data.Dataset.random(seed)
+        tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
         .batch(4, drop_remainder=True)
         .map(tf.autograph.experimental.do_not_convert(batch))
     )

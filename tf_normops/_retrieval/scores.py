@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.metrics import SEARCH_METRICS, check_metric
+from tf_normops import _arguments as arguments
 from tf_normops._ops.nearest_neighbors import nearest_neighbors
-from tf_normops._ops.pairwise_distance import point_matrices
-from tf_normops._retrieval.labels import label_array
+from tf_normops._retrieval.labels import class_numbers, label_array
+from tf_normops._stock.metrics import SEARCH_METRICS
 
 # Queries are searched in blocks whose neighbours have about this many coordinates in all.
 _BLOCK_COORDINATES = 2**26
@@ -59,7 +58,7 @@ def retrieval_scores(
     Returns:
         `recall_at_K`, the share of queries with a key of their class among the K nearest;
         `r_precision`, the mean share of such keys among the R nearest; and `map_at_r` (Musgrave et
-        al. 2020), which also counts their order. All are NaN if an embedding holds NaN.
+        al. 2020), which also counts their order. All are NaN if an embedding is not finite.
 
     >>> tf_normops.retrieval_scores([[0.0], [1.0], [1.5], [9.0]], ["a", "a", "b", "b"])
     {'recall_at_1': 0.5, 'r_precision': 0.5, 'map_at_r': 0.5}
@@ -69,10 +68,16 @@ def retrieval_scores(
         raise RuntimeError(f"{function}: it must be called eagerly, and not inside a tf.function")
     if own != (key_labels is None):
         raise ValueError(f"{function}: one of keys and key_labels is None, but they go together")
-    ks, metric = check_ks(function, ks), check_metric(function, metric, SEARCH_METRICS)
-    queries, keys = point_matrices(function, ("queries", "keys"), queries, keys)
+    ks, metric = (
+        check_ks(function, ks),
+        arguments.choice(function, "metric", metric, SEARCH_METRICS),
+    )
+    queries, keys = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
     query_labels = _labels_of(function, "query_labels", query_labels, queries)
     key_labels = query_labels if own else _labels_of(function, "key_labels", key_labels, keys)
+    query_labels, key_labels = class_numbers(
+        function, query_labels=query_labels, key_labels=key_labels
+    )
 
     ordered = np.sort(key_labels)
     relevant = (
@@ -85,7 +90,7 @@ def retrieval_scores(
             f"{function}: no query has a key of its own class, so there is nothing to score"
         )
     names = [*(f"recall_at_{k}" for k in ks), "r_precision", "map_at_r"]
-    if any(tf.reduce_any(tf.math.is_nan(side)) for side in (queries, keys)):
+    if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
         return dict.fromkeys(names, np.nan)
 
     totals, first = np.zeros(len(names)), 0

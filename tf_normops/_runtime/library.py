@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._runtime import interrupts, remedies
+from tf_normops._runtime import remedies
 from tf_normops._version import library_name
 
 _PATH = Path(__file__).parents[1] / library_name(tf.__version__)
@@ -37,8 +37,6 @@ def _load() -> Any:
 
 ops = _load()
 functions = None if ops is None else ctypes.CDLL(str(_PATH))
-if functions is not None:
-    interrupts.enable(functions)
 
 
 def _ask(symbol: str) -> str | None:

@@ -2,17 +2,16 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._runtime import batching, interrupts, library
-from tf_normops._runtime.devices import kernel_can_run
-
-Tensors = Sequence[tf.Tensor]
-Gradients = list[tf.Tensor | None]
+from tf_normops._runtime import batching, devices, library
+from tf_normops._runtime.private_api import eager_tensor_facts
+from tf_normops._runtime.trials import Trial
+from tf_normops._tensors import Gradients, Tensors, pull_back
 
 OPS: dict[str, "Op"] = {}
 
@@ -28,7 +27,10 @@ class Op:
             for export, for higher derivatives, and wherever the kernel cannot run.
         gradient: As for `tf.RegisterGradient`. By default, that of the stock form.
         batched_inputs: How the kernel takes a batch axis. By default the stock form is batched.
-        devices: The kinds of device that have the kernel.
+        float_attrs: Those of `attrs` that are floats. The op takes them as text, since TensorFlow
+            would round a float attribute to 32 bits.
+        gpu_trial: For an op that has a CUDA kernel, the shapes of inputs and the attributes to try
+            that with. An op without one runs by its stock form on a GPU.
         saved_outputs: So many last outputs only carry work from the kernel to its gradient op. The
             stock form leaves them out, and they have no derivative.
     """
@@ -38,7 +40,8 @@ class Op:
     stock: Callable[..., Tensors]
     gradient: Callable[..., Any] | None = None
     batched_inputs: batching.Rule | None = None
-    devices: tuple[str, ...] = ("CPU", "GPU")
+    float_attrs: tuple[str, ...] = ()
+    gpu_trial: tuple[list[tuple[int, ...]], dict[str, Any]] | None = None
     saved_outputs: int = 0
 
     def __post_init__(self) -> None:
@@ -49,19 +52,31 @@ class Op:
 
     def __call__(self, *inputs: tf.Tensor, name: str | None = None, **attrs: Any) -> Tensors:
         """The outputs, from the kernel if it can run and every attribute is a constant."""
-        if any(map(tf.is_tensor, attrs.values())) or not kernel_can_run(self.devices):
+        if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
                 return self.stock(*inputs, **attrs)
-        # A float attribute would be rounded to 32 bits, so the ops take theirs as text.
-        attrs = {
-            key: repr(value) if type(value) is float else value for key, value in attrs.items()
-        }
-        try:
-            outputs: Tensors = tf.nest.flatten(self.raw(*inputs, name=name, **attrs))
-        except RuntimeError:
-            interrupts.let_one_strike()
-            raise
+        return self._kernel(*inputs, name=name, **attrs)
+
+    def _kernel(self, *inputs: tf.Tensor, **attrs: Any) -> Tensors:
+        as_text = {name: repr(attrs[name]) for name in self.float_attrs}
+        outputs: Tensors = tf.nest.flatten(self.raw(*inputs, **attrs | as_text))
         return outputs[: len(outputs) - self.saved_outputs]
+
+    def kernel_can_run(self) -> bool:
+        return devices.kernel_can_run(self.trial)
+
+    def eager_floats(self, value: object) -> tuple[tf.DType, tuple[int, ...]] | None:
+        """The dtype and shape of a float tensor that the kernel would run on at once, or None."""
+        facts = eager_tensor_facts(value)
+        return facts if facts and self.kernel_can_run() else None
+
+    @functools.cached_property
+    def trial(self) -> Trial | None:
+        if self.gpu_trial is None:
+            return None
+        shapes, attrs = self.gpu_trial
+        kernel, stock = (functools.partial(form, **attrs) for form in (self._kernel, self.stock))
+        return Trial(self.name, shapes, kernel, stock)
 
     @property
     def raw(self) -> Any:
@@ -72,18 +87,17 @@ class Op:
     def _raw_name(self) -> str:
         return "normops_" + re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", self.name).lower()
 
+    def attrs_of(self, op: tf.Operation) -> dict[str, Any]:
+        """The attributes of a node, as the record's caller gives them."""
+        stored = {name: op.get_attr(name) for name in self.attrs}
+        attrs = {name: v.decode() if isinstance(v, bytes) else v for name, v in stored.items()}
+        return attrs | {name: float(attrs[name]) for name in self.float_attrs}
+
     def stock_form_of(self, op: tf.Operation) -> Callable[..., Tensors]:
-        return functools.partial(self.stock, **{name: attr(op, name) for name in self.attrs})
+        return functools.partial(self.stock, **self.attrs_of(op))
 
     def _stock_gradient(self, op: tf.Operation, *gradients: tf.Tensor) -> Gradients:
         return pull_back(self.stock_form_of(op), op.inputs, gradients)
-
-
-def attr(op: tf.Operation, name: str) -> Any:
-    """An attribute as a record's caller gives it."""
-    value = op.get_attr(name)
-    value = value.decode() if isinstance(value, bytes) else value
-    return float(value) if name == "epsilon" else value
 
 
 def gradient_op(
@@ -107,20 +121,7 @@ def gradient_op(
         return [gradient for i, gradient in enumerate(gradients) if not counts or keep[i]]
 
     name, attrs = f"{forward.name}Grad", (*forward.attrs, *counts)
-    return Op(name, attrs, stock, batched_inputs=batched_inputs, devices=forward.devices)
-
-
-def pull_back(function: Callable[..., Tensors], inputs: Tensors, upstream: Tensors) -> Gradients:
-    """The gradients of the float inputs, and None for the others."""
-    # The copies keep apart two inputs that are the same tensor.
-    inputs = [tf.identity(tensor) for tensor in inputs]
-    floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
-    with tf.GradientTape() as tape:
-        tape.watch(floats)
-        outputs = list(function(*inputs))
-    upstream = [tf.convert_to_tensor(gradient) for gradient in upstream[: len(outputs)]]
-    found = iter(tape.gradient(outputs, floats, upstream, unconnected_gradients="zero"))
-    return [next(found) if tensor.dtype.is_floating else None for tensor in inputs]
+    return Op(name, attrs, stock, None, batched_inputs, forward.float_attrs)
 
 
 def optional_gradients(outputs: list[list[tf.Tensor]]) -> Gradients:

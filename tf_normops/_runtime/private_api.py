@@ -1,12 +1,15 @@
 """Small uses of TensorFlow's private Python API, most of which save an eager call some time."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops import control_flow_util
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,6 +70,44 @@ def requested(op: tf.Operation, *inputs: int) -> list[int]:
     return [int(index not in skipped) for index in inputs]
 
 
-def eager_scope_is_cpu() -> bool:
-    """Whether ops are running eagerly, inside `with tf.device("CPU")`."""
-    return bool(tf.executing_eagerly() and context.context().device_spec.device_type == "CPU")
+def inherited_variable_creators() -> Sequence[Any]:
+    """Those that a strategy has handed to this replica's thread, outermost first."""
+    stack = getattr(threading.current_thread(), "_variable_creator_stack", None)
+    return [creator for _, creator in stack] if stack else ()
+
+
+def device_scope_type() -> str | None:
+    """The type of device, such as "CPU", of the innermost tf.device scope that names one.
+
+    A function that is being traced for tf.data counts as a scope of the CPU.
+    """
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None:
+        for scope in graph._device_function_stack.peek_objs():
+            name = scope.raw_string
+            if name and (device_type := tf.DeviceSpec.from_string(name).device_type):
+                return str(device_type)
+        if getattr(graph, "name", "").startswith("Dataset_"):
+            return "CPU"
+        graph = getattr(graph, "outer_graph", None)
+    eager_type: str | None = context.context().device_spec.device_type
+    return eager_type
+
+
+def tracing_for_xla() -> bool:
+    """Whether the function that is being traced, or one that calls it, has jit_compile=True."""
+    return not tf.executing_eagerly() and bool(
+        control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+    )
+
+
+def opaque(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, which XLA will neither fold as constants nor fuse with what uses them."""
+    return gen_xla_ops.xla_optimization_barrier([tensor])[0] if tracing_for_xla() else tensor
+
+
+def whole_buffer(tensor: tf.Tensor) -> tf.Tensor:
+    """Under XLA, the tensor with as many rows as it can have at most. It has no gradient."""
+    whole = gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, 0)
+    whole.set_shape(tensor.shape)
+    return whole

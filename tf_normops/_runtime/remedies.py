@@ -6,6 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import tensorflow as tf
+
 from tf_normops._version import KERNEL_SERIES, library_name, series
 
 _PACKAGE = Path(__file__).parents[1]
@@ -32,6 +34,10 @@ def rebuild(needs: str = "g++") -> str:
         source = _source()
         place = "" if source else " in a clone of tf_normops"
         command = _pip_install("--force-reinstall", "--no-deps", "--no-cache-dir", source or ".")
+    # An isolated build cannot see this TensorFlow, and would build for the newest unless told.
+    name = series(tf.__version__)
+    if name in KERNEL_SERIES:
+        command = f"TF_NORMOPS_TENSORFLOW={name} {command}"
     return f"To build the kernels, with {needs} on PATH, run{place}: {command}"
 
 

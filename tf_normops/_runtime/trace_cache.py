@@ -1,22 +1,23 @@
-"""Importing this makes every tf.function keep its traces inside portable() apart from the others.
+"""Adds to the key under which every tf.function caches its traces.
 
-TensorFlow has no public way to add to the key of a trace, so this replaces a private function. It
-is the package's only change to TensorFlow, and the first use of portable() makes it.
+TensorFlow has no public way to do that, so this replaces a private function. It is the package's
+only change to TensorFlow, and is made when a scope is first used.
 """
 
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorflow.python.eager.polymorphic_function import function_context
 
-from tf_normops._runtime.portable import in_portable_scope
 
-_make_function_context = function_context.make_function_context
+@functools.cache
+def keep_traces_apart_by(extra_key: Callable[[], Hashable | None]) -> None:
+    """While `extra_key()` gives None, the key is TensorFlow's own."""
+    make_key = function_context.make_function_context
 
+    def make_longer_key(*args: Any, **kwargs: Any) -> Any:
+        key, extra = make_key(*args, **kwargs), extra_key()
+        return key if extra is None else key._replace(context=(key.context, extra))
 
-def _make_context_with_portability(*args: Any, **kwargs: Any) -> Any:
-    """The key under which tf.function caches a trace. Outside portable() it is TensorFlow's own."""
-    key = _make_function_context(*args, **kwargs)
-    return key._replace(context=(key.context, "portable")) if in_portable_scope() else key
-
-
-function_context.make_function_context = _make_context_with_portability
+    function_context.make_function_context = make_longer_key

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_normops._ops import arguments
+from tf_normops import _arguments as arguments
 from tf_normops._runtime.keras2 import called_from_keras2
 
 Shape = tuple[int | None, ...]

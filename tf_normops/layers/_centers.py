@@ -1,20 +1,28 @@
 """The layers that own a centre for each class, and add a loss."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from tf_normops._ops import arguments
+from tf_normops import _arguments as arguments
+from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops.layers._base import Layer, Shape, register
-from tf_normops.losses import arcface_loss, cosface_loss
 from tf_normops.losses._base import whole_samples
-from tf_normops.losses._batch import sample_weights
+from tf_normops.losses._batch import blank_absent, sample_weights
+from tf_normops.losses._center_losses import (
+    Target,
+    additive_margin,
+    angular_margin,
+    center_loss,
+    check_angle,
+)
 
 
 class _CenterLoss(Layer):
-    _loss: ClassVar[Callable[..., tf.Tensor]]
+    _target: ClassVar[Target]
     _has_state = True
 
     def __init__(
@@ -64,17 +72,24 @@ class _CenterLoss(Layer):
 
     def call(self, inputs: Sequence[tf.Tensor], mask: Sequence[Any] | None = None) -> tf.Tensor:
         name, (embeddings, labels, given) = type(self).__name__, self._parts(inputs)
-        embeddings = tf.cast(embeddings, self.dtype)
+        if COMPUTE_DTYPES.get(embeddings.dtype) != self.dtype:  # 16 bits stay, for a GPU's matmul
+            embeddings = tf.cast(embeddings, self.dtype)
         labels = arguments.one_for_each(name, "labels", labels, embeddings)
         weights = sample_weights(name, given, embeddings)
         if mask is not None and mask[0] is not None:
             weights = tf.where(whole_samples(mask[0], embeddings), weights, 0)
         # An absent sample may hold anything, such as a label of -1.
         present = tf.not_equal(weights, 0)
-        embeddings = tf.where(present[:, None], embeddings, tf.zeros([], embeddings.dtype))
+        embeddings = blank_absent(embeddings, present)
         labels = tf.where(present, labels, tf.zeros_like(labels))
-        losses = weights * type(self)._loss(
-            labels, embeddings, self.centers, self.scale, self.margin
+        losses = weights * center_loss(
+            name,
+            labels,
+            embeddings,
+            tf.convert_to_tensor(self.centers),
+            self.scale,
+            self.margin,
+            type(self)._target,
         )
         self.add_loss(
             tf.math.divide_no_nan(tf.reduce_sum(losses), tf.cast(tf.size(losses), losses.dtype))
@@ -87,36 +102,56 @@ class _CenterLoss(Layer):
     def compute_output_spec(
         self, inputs: Sequence[keras.KerasTensor], mask: Any = None
     ) -> keras.KerasTensor:
-        dtype = arguments.COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name
+        dtype = COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name
         return keras.KerasTensor(inputs[0].shape[:1], dtype)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> None:
         return None
 
     def get_config(self) -> dict[str, Any]:
-        def saved(value: Any) -> Any:
-            """A Keras variable is one of this layer's weights, and so must be made again."""
-            if isinstance(value, keras.Variable):
-                return {
-                    "initializer": float(value),
-                    "dtype": value.dtype,
-                    "trainable": value.trainable,
-                }
-            return float(value)
-
         return {
             **super().get_config(),
             "num_classes": self.num_classes,
-            "scale": saved(self.scale),
-            "margin": saved(self.margin),
+            "scale": _scalar_config(self.scale),
+            "margin": _scalar_config(self.margin),
             "centers_initializer": keras.initializers.serialize(self.centers_initializer),
             "centers_regularizer": keras.regularizers.serialize(self.centers_regularizer),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        variables = [key for key in ("scale", "margin") if isinstance(config[key], dict)]
-        return cls(**config | {key: keras.Variable(name=key, **config[key]) for key in variables})
+        scalars = {name: _scalar_from_config(name, config[name]) for name in ("scale", "margin")}
+        return cls(**config | scalars)
+
+
+# What a Keras variable may have been given after it was made, and the module that saves each.
+_VARIABLE_RULES = {"constraint": keras.constraints, "regularizer": keras.regularizers}
+
+
+def _scalar_config(value: Any) -> Any:
+    """A Keras variable is one of the layer's weights, and so must be made again on loading."""
+    if not isinstance(value, keras.Variable):
+        return float(value.numpy().item() if tf.is_tensor(value) else value)
+    config = {
+        "initializer": value.numpy().tolist(),
+        "dtype": value.dtype,
+        "trainable": value.trainable,
+    }
+    return config | {
+        name: module.serialize(rule)
+        for name, module in _VARIABLE_RULES.items()
+        if (rule := getattr(value, name)) is not None
+    }
+
+
+def _scalar_from_config(name: str, config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    options = {key: value for key, value in config.items() if key not in _VARIABLE_RULES}
+    variable = keras.Variable(name=name, **options)
+    for rule, module in _VARIABLE_RULES.items():
+        setattr(variable, rule, module.get(config.get(rule)))
+    return variable
 
 
 @register
@@ -125,7 +160,14 @@ class ArcFace(_CenterLoss):
 
     It is called on `[embeddings, labels]` or `[embeddings, labels, weights]`, returns each sample's
     weighted loss, and adds their mean with `add_loss`. So the model is compiled without a loss.
-    `scale` and `margin` may be Keras variables, which are then trained and saved with the layer.
+
+    Keras gives `fit`'s `sample_weight` and `class_weight` to no `add_loss`, so this layer never
+    sees them: pass the weights as its third input. Its output is a loss and not logits, so
+    `metrics=["accuracy"]` reads 0. To classify, search the centres:
+    `tf_normops.nearest_neighbors(embeddings, layer.centers, metric="cosine")[1][:, 0]`.
+
+    `margin` is in radians. It and `scale` may be Keras variables, which are then trained and saved
+    with the layer.
 
     >>> embeddings, labels = keras.Input((8,)), keras.Input((), dtype="int32")
     >>> losses = tf_normops.layers.ArcFace(10)([embeddings, labels])
@@ -135,17 +177,36 @@ class ArcFace(_CenterLoss):
     """
 
     _function = "losses.arcface_loss"
-    _loss = arcface_loss
+    _target = angular_margin
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.5, **kwargs: Any
     ) -> None:
         super().__init__(num_classes, scale, margin, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "margin":
+            check_angle(type(self).__name__, value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """Version 0.2.0 took any margin, and a file that it wrote must still load."""
+        try:
+            check_angle(cls.__name__, config["margin"])
+        except ValueError as error:
+            warnings.warn(f"{error}. Set the layer's margin before you train it.", stacklevel=1)
+            layer = super().from_config(config | {"margin": 0.0})
+            _CenterLoss.__setattr__(layer, "margin", config["margin"])
+            return layer
+        return super().from_config(config)
+
 
 @register
 class CosFace(_CenterLoss):
     """As `ArcFace`, with `tf_normops.losses.cosface_loss`.
+
+    It too sees no `sample_weight` or `class_weight` of `fit`, and gives no logits for an accuracy.
 
     >>> layer = tf_normops.layers.CosFace(2, centers_initializer="identity")
     >>> print(f"{layer([np.ones((1, 2)), np.zeros(1)])[0]:.2f}")
@@ -153,7 +214,7 @@ class CosFace(_CenterLoss):
     """
 
     _function = "losses.cosface_loss"
-    _loss = cosface_loss
+    _target = additive_margin
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.35, **kwargs: Any

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_normops._ops import arguments
+from tf_normops import _arguments as arguments
 from tf_normops._ops.cosine_similarity import cosines_shape, unrounded_cosines
 from tf_normops._ops.row_distance import L2_DISTANCE, SQUARED_L2_DISTANCE, row_count
+from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops.layers._base import Layer, Shape, register
 
 
@@ -35,7 +36,7 @@ class _PairLayer(Layer):
         )
         if x.shape.rank is not None and y.shape.rank is not None:
             self.compute_output_shape([tuple(x.shape), tuple(y.shape)])
-        if x.dtype == y.dtype and arguments.COMPUTE_DTYPES[x.dtype] == self.dtype:
+        if x.dtype == y.dtype and COMPUTE_DTYPES[x.dtype] == self.dtype:
             return x, y
         return tf.cast(x, self.dtype), tf.cast(y, self.dtype)
 
@@ -95,7 +96,7 @@ class L2Distance(_RowDistance):
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         x, y = self._operands(inputs)
-        return tf.cast(L2_DISTANCE(x, y, Tout=arguments.COMPUTE_DTYPES[x.dtype])[0], self.dtype)
+        return tf.cast(L2_DISTANCE(x, y, Tout=COMPUTE_DTYPES[x.dtype])[0], self.dtype)
 
 
 @register

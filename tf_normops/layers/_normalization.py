@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops import arguments
+from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops.layers._base import Layer, Shape, register

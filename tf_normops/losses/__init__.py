@@ -11,13 +11,14 @@ from tf_normops.losses._classes import (
     TripletHardLoss,
     TripletSemiHardLoss,
 )
-from tf_normops.losses._in_batch_losses import info_nce_loss, supcon_loss
+from tf_normops.losses._info_nce import info_nce_loss
 from tf_normops.losses._margin_losses import (
     contrastive_loss,
     lifted_struct_loss,
     triplet_hard_loss,
     triplet_semihard_loss,
 )
+from tf_normops.losses._supcon import supcon_loss
 
 register(supcon_loss)
 for _class in (ContrastiveLoss, LiftedStructLoss, TripletHardLoss, TripletSemiHardLoss):

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_normops._ops import arguments
+from tf_normops import _arguments as arguments
 from tf_normops._runtime.keras2 import called_from_keras2
+from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops.losses._batch import sample_weights
 from tf_normops.losses._replicas import replica_count
 
@@ -47,7 +48,7 @@ class Loss(keras.losses.Loss):
     def get_config(self) -> dict[str, Any]:
         # A variable is saved as its value: a loss has no weights.
         options = {
-            name: float(value) if isinstance(value, tf.Variable | keras.Variable) else value
+            name: value.numpy().item() if isinstance(value, tf.Variable | keras.Variable) else value
             for name, value in self._options().items()
         }
         serialized = keras.saving.serialize_keras_object(options)
@@ -65,9 +66,14 @@ class BatchLoss(Loss):
 
     def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
         name, mask = type(self).__name__, getattr(y_pred, "_keras_mask", None)
+        if sample_weight is not None and self.reduction == "mean_with_sample_weight":
+            raise ValueError(
+                f"{name}: reduction is 'mean_with_sample_weight', which this loss cannot apply to "
+                "weights; use the default reduction, and divide the weights by their mean"
+            )
         with keras.name_scope(self.name):
             # Unlike Keras, this leaves the labels as they are: a float would merge large ones.
-            y_pred = tf.cast(arguments.tensor(name, "y_pred", y_pred, self.dtype), self.dtype)
+            y_pred = self._predictions(arguments.tensor(name, "y_pred", y_pred, self.dtype))
             if mask is not None:
                 weights = sample_weights(name, sample_weight, y_pred)
                 sample_weight = tf.where(whole_samples(mask, y_pred), weights, 0)
@@ -79,6 +85,14 @@ class BatchLoss(Loss):
             # Keras's own losses divide by the replicas exactly when they take a mean.
             replicas = 1 if self.reduction in (None, "none", "sum") else replica_count()
             return loss / replicas if replicas > 1 else loss
+
+    def _predictions(self, y_pred: tf.Tensor) -> tf.Tensor:
+        """In this loss's dtype, or in 16 bits where the function would widen them to it.
+
+        A GPU multiplies those faster. A subclass with a `call` of its own gets what Keras gives.
+        """
+        stays = COMPUTE_DTYPES.get(y_pred.dtype) == self.dtype and type(self).call is BatchLoss.call
+        return y_pred if stays else tf.cast(y_pred, self.dtype)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return self._weighted(y_true, y_pred, _weights.get())

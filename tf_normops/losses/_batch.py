@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type
-from tf_normops._ops.checks import require
+from tf_normops import _arguments as arguments
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
 from tf_normops.losses._replicas import gathered
 
 # From here on, neighbouring integers share a value.
@@ -35,27 +34,32 @@ def as_ids(labels: tf.Tensor) -> tf.Tensor:
     bits = tf.cast(
         tf.bitcast(labels, tf.int64 if labels.dtype == tf.float64 else tf.int32), tf.int64
     )
-    return tf.where(tf.equal(labels, 0), tf.zeros_like(bits), bits)  # which has two signs
+    return tf.where(tf.equal(labels, 0), tf.zeros_like(bits), bits)  # 0.0 equals -0.0
 
 
-def unless_merged(
-    function: str, argument: str, way_out: str, labels: tf.Tensor, weights: Any, result: tf.Tensor
-) -> tf.Tensor:
-    """`result`, or an error if a present float label is so large that two may have merged."""
+def require_exact(
+    checks: arguments.Checks,
+    argument: str,
+    labels: tf.Tensor,
+    mask: tf.Tensor | None,
+    advice: str = "",
+) -> None:
+    """Refuses a float label, of a sample in `mask`, that is so large that two may have merged."""
     if labels.dtype not in _EXACT_BELOW:
-        return result
+        return
     limit = _EXACT_BELOW[labels.dtype]
-    message = (
-        f"{function}: {argument} is {labels.dtype.name}, in which labels from {limit} on may have "
-        f"merged; pass integers{way_out}. It holds"
+    rule = (
+        f"{argument} is {labels.dtype.name}, in which labels from {limit} on may have merged; pass "
+        f"integers{advice}. It holds"
     )
-    return require((tf.abs(labels) < limit) | ~tf.cast(weights, tf.bool), message, labels, result)
+    exact = tf.abs(labels) < limit
+    checks.require(exact if mask is None else exact | ~mask, rule, labels)
 
 
 def sample_weights(function: str, value: Any, rows: tf.Tensor) -> tf.Tensor:
     """A weight for each of `rows`, in their compute type."""
     dtype, count = COMPUTE_DTYPES[rows.dtype], rows.shape[0]
-    shape = [arguments.size(rows)]
+    shape = [size(rows)]
     if value is None:
         return tf.ones(shape, dtype)
     weights = arguments.tensor(function, "sample_weight", value, dtype)
@@ -65,6 +69,31 @@ def sample_weights(function: str, value: Any, rows: tf.Tensor) -> tf.Tensor:
             f"one value for each of the {count or 'batch of'} samples"
         )
     return tf.broadcast_to(tf.reshape(tf.cast(weights, dtype), [-1]), shape)
+
+
+def blank_absent(rows: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """An absent sample may hold anything, even NaN, so its row becomes 0."""
+    return rows if mask is None else tf.where(mask[:, None], rows, tf.zeros([], rows.dtype))
+
+
+def check_temperature(function: str, temperature: Any) -> None:
+    """If it is a constant. It runs no op, since that would fix TensorFlow's settings."""
+    value = arguments.constant(temperature)
+    if value is not None and not value > 0:
+        raise ValueError(f"{function}: temperature must be above 0, but is {value}")
+
+
+def constant_inverse(temperature: Any) -> float | None:
+    value = arguments.constant(temperature)
+    return 1 / value if value else None
+
+
+def inverse_temperature(checks: arguments.Checks, given: Any, dtype: tf.DType) -> tf.Tensor:
+    temperature = arguments.scalar(checks.function, "temperature", given, dtype)
+    known = tf.get_static_value(temperature)
+    rule = "temperature must be above 0, but is"
+    checks.require((temperature if known is None else known) > 0, rule, temperature)
+    return 1 / temperature
 
 
 class Batch(NamedTuple):
@@ -87,8 +116,11 @@ def labelled_batch(
     if embeddings.shape.rank is None:
         embeddings = tf.ensure_shape(embeddings, [None, None])
     weights = sample_weights(function, sample_weight, embeddings)
-    way_out = f", which in Keras takes the class tf_normops.losses.{cls}"
-    weights = unless_merged(function, "y_true", way_out, labels, weights, weights)
+    checks = arguments.Checks(function)
+    if labels.dtype.is_floating:
+        advice = f", which in Keras takes the class tf_normops.losses.{cls}"
+        require_exact(checks, "y_true", labels, tf.not_equal(weights, 0), advice)
+    weights = checks.guard(weights)
     if across_replicas:
         return Batch(*gathered([in_compute_type(embeddings), as_ids(labels), weights]))
     return Batch(embeddings, as_ids(labels), weights)

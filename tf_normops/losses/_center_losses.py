@@ -6,15 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.arguments import COMPUTE_DTYPES, in_compute_type, size
-from tf_normops._ops.checks import require
+from tf_normops import _arguments as arguments
 from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.metrics import root
-from tf_normops._ops.pairwise_distance import point_matrices
-from tf_normops._ops.pairwise_logsumexp import logsumexps
+from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
 from tf_normops._runtime.private_api import unconverted
-from tf_normops.losses._batch import unless_merged
+from tf_normops._stock.metrics import root
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
+from tf_normops.losses._batch import require_exact
 
 # From unit embeddings, their own unit centres and the margin, to what stands for their cosines.
 Target = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
@@ -36,9 +34,7 @@ def _with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]
     return whole, taken
 
 
-def _loss(
-    function: str, y_true: Any, y_pred: Any, centers: Any, scale: Any, margin: Any, target: Target
-) -> tf.Tensor:
+def _checked_points(function: str, y_pred: Any, centers: Any) -> tuple[tf.Tensor, tf.Tensor]:
     # Under mixed precision the embeddings have 16 bits and the centres 32.
     sides = [
         in_compute_type(side)
@@ -46,36 +42,62 @@ def _loss(
         else side
         for side in (y_pred, centers)
     ]
-    unit, centers = map(directions, point_matrices(function, ("y_pred", "centers"), *sides))
-    scale = arguments.scalar(function, "scale", scale, unit.dtype)
+    return arguments.point_matrices(function, ("y_pred", "centers"), *sides)
+
+
+def _checked_labels(
+    checks: arguments.Checks, y_true: Any, embeddings: tf.Tensor, centers: tf.Tensor
+) -> tf.Tensor:
+    """In int64. One that fails the check is clipped, since XLA goes on without raising."""
+    given = arguments.tensor(checks.function, "y_true", y_true)
+    given = arguments.one_for_each(checks.function, "y_true", given, embeddings)
+    if given.dtype.is_floating:
+        labels = tf.cast(given, tf.int64)
+    else:
+        labels = arguments.comparable_ids(checks.function, "y_true", given)
+    labels = tf.maximum(tf.minimum(labels, tf.cast(size(centers), tf.int64) - 1), 0)
+    valid = tf.equal(tf.cast(labels, given.dtype), given)
+    if not centers.shape[0]:
+        valid &= size(centers) > 0
+    limit = centers.shape[0] or "the number of centers"
+    checks.require(
+        valid, f"y_true must hold whole numbers from 0 to below {limit}, but holds", given
+    )
+    require_exact(checks, "y_true", given, None)
+    return labels
+
+
+def center_loss(
+    function: str, y_true: Any, y_pred: Any, centers: Any, scale: Any, margin: Any, target: Target
+) -> tf.Tensor:
+    checks, hints = arguments.Checks(function), hints_for(y_pred, True, arguments.constant(scale))
+    embeddings, centers = _checked_points(function, y_pred, centers)
+    labels = _checked_labels(checks, y_true, embeddings, centers)
+    unit, centers = directions(embeddings), directions(centers)
+    scale = checks.guard(arguments.scalar(function, "scale", scale, unit.dtype))
     margin = arguments.scalar(function, "margin", margin, unit.dtype)
 
-    given = arguments.one_for_each(
-        function, "y_true", arguments.tensor(function, "y_true", y_true), unit
-    )
-    labels = (
-        tf.cast(given, tf.int64)
-        if given.dtype.is_floating
-        else arguments.integers(function, "y_true", given)
-    )
+    centers, own = _with_rows(centers, labels)
     classes = tf.cast(tf.range(size(centers)), tf.int64)
-    valid = (
-        (labels >= 0)
-        & (labels < tf.size(classes, tf.int64))
-        & tf.equal(tf.cast(labels, given.dtype), given)
-    )
-    limit = centers.shape[0] or "the number of centers"
-    message = f"{function}: y_true must hold whole numbers from 0 to below {limit}, but holds"
-    scale = unless_merged(
-        function, "y_true", "", given, True, require(valid, message, given, scale)
-    )
-
-    centers, own = _with_rows(centers, tf.where(valid, labels, 0))
-    wrong = logsumexps(unit * scale, centers, None, labels, classes)[0]
+    wrong = logsumexps(unit * scale, centers, None, labels, classes, hints=hints)[0]
     return tf.nn.softplus(wrong - scale * target(unit, own, margin))
 
 
-def _angular_margin(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
+def check_angle(function: str, margin: Any) -> None:
+    """From π on, the right class would be made more likely, and the loss would fall to 0."""
+    angle = arguments.constant(margin)
+    if angle is not None and angle >= math.pi:
+        raise ValueError(
+            f"{function}: margin is {angle:g}, but is in radians and must be below π; {angle:g} "
+            f"degrees are {math.radians(angle):.3g} radians"
+        )
+
+
+def additive_margin(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(unit * own, 1) - margin
+
+
+def angular_margin(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
     cosine = tf.reduce_sum(unit * own, 1)
     # Near 0 and π, 1 - cos² has lost its digits. What the embedding has across its centre has not.
     across = tf.reduce_sum(tf.square(unit - cosine[:, None] * own), 1)
@@ -99,7 +121,7 @@ def arcface_loss(
         y_pred: Embeddings, of shape `(B, D)`. They need not have unit length, nor need the centres.
         centers: Of shape `(C, D)`.
         scale: A number or a variable.
-        margin: The same, in radians.
+        margin: The same, in radians. A constant must be below π.
 
     Returns:
         A tensor of shape `(B,)`, in float32 for 16-bit input.
@@ -107,7 +129,8 @@ def arcface_loss(
     >>> print(f"{tf_normops.losses.arcface_loss([0], [[1.0, 1.0]], tf.eye(2))[0]:.2f}")
     27.24
     """
-    return _loss("arcface_loss", y_true, y_pred, centers, scale, margin, _angular_margin)
+    check_angle("arcface_loss", margin)
+    return center_loss("arcface_loss", y_true, y_pred, centers, scale, margin, angular_margin)
 
 
 @unconverted
@@ -119,8 +142,4 @@ def cosface_loss(
     >>> print(f"{tf_normops.losses.cosface_loss([0], [[1.0, 1.0]], tf.eye(2))[0]:.2f}")
     22.40
     """
-
-    def target(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(unit * own, 1) - margin
-
-    return _loss("cosface_loss", y_true, y_pred, centers, scale, margin, target)
+    return center_loss("cosface_loss", y_true, y_pred, centers, scale, margin, additive_margin)

@@ -5,17 +5,18 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops.losses._base import BatchLoss, Loss, register
-from tf_normops.losses._batch import column, sample_weights
-from tf_normops.losses._in_batch_losses import info_nce_loss, inverse_temperature, supcon_loss
+from tf_normops.losses._batch import check_temperature, column, sample_weights
+from tf_normops.losses._info_nce import info_nce_loss
 from tf_normops.losses._margin_losses import (
     DistanceMetric,
-    check_metric,
+    check_distance_metric,
     contrastive_loss,
     lifted_struct_loss,
     triplet_hard_loss,
     triplet_semihard_loss,
 )
 from tf_normops.losses._replicas import gathered
+from tf_normops.losses._supcon import supcon_loss
 
 
 @register
@@ -41,7 +42,7 @@ class TripletSemiHardLoss(BatchLoss):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        check_metric(type(self).__name__, distance_metric)
+        check_distance_metric(type(self).__name__, distance_metric)
         self.margin = margin
         self.distance_metric = distance_metric
         self.across_replicas = across_replicas
@@ -70,7 +71,7 @@ class TripletHardLoss(BatchLoss):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        check_metric(type(self).__name__, distance_metric)
+        check_distance_metric(type(self).__name__, distance_metric)
         self.margin = margin
         self.soft = soft
         self.distance_metric = distance_metric
@@ -165,7 +166,7 @@ class InfoNCELoss(BatchLoss):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        inverse_temperature(type(self).__name__, temperature, tf.float64)
+        check_temperature(type(self).__name__, temperature)
         self.temperature = temperature
         self.normalize = normalize
         self.symmetric = symmetric
@@ -207,6 +208,6 @@ class SupConLoss(BatchLoss):
         self, temperature: Any = 0.1, *, across_replicas: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        inverse_temperature(type(self).__name__, temperature, tf.float64)
+        check_temperature(type(self).__name__, temperature)
         self.temperature = temperature
         self.across_replicas = across_replicas

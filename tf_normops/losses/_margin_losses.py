@@ -5,12 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops import arguments
-from tf_normops._ops.metrics import DISTANCES
-from tf_normops._ops.mining import MINING_LOSS, mine_matrix
+from tf_normops import _arguments as arguments
+from tf_normops._ops.mining import MINING_LOSS
 from tf_normops._runtime.private_api import unconverted
+from tf_normops._stock.metrics import DISTANCES
+from tf_normops._stock.mining import mine_matrix
+from tf_normops._tensors import in_compute_type
 from tf_normops.losses._batch import Batch, column, labelled_batch
-from tf_normops.losses._replicas import scalable
+from tf_normops.losses._replicas import as_function_result
 
 DistanceMetric = str | Callable[[tf.Tensor], tf.Tensor]
 
@@ -18,7 +20,7 @@ _METRICS = {"L2": "euclidean", "squared-L2": "sqeuclidean", "angular": "cosine"}
 _METRICS |= {name: name for name in DISTANCES}
 
 
-def check_metric(function: str, metric: Any) -> None:
+def check_distance_metric(function: str, metric: Any) -> None:
     if not callable(metric) and not (isinstance(metric, str) and metric in _METRICS):
         raise ValueError(
             f"{function}: distance_metric is {metric!r}, but must be a callable or one of "
@@ -27,11 +29,13 @@ def check_metric(function: str, metric: Any) -> None:
 
 
 def _mine(function: str, batch: Batch, margin: Any, rule: str, metric: DistanceMetric) -> tf.Tensor:
-    check_metric(function, metric)
+    check_distance_metric(function, metric)
     margin = arguments.scalar(function, "margin", margin, batch.weights.dtype)
     if isinstance(metric, str):
-        return scalable(MINING_LOSS(*batch, margin, rule=rule, metric=_METRICS[metric])[0])
-    return scalable(mine_matrix(*batch, margin, rule, metric))
+        return as_function_result(
+            MINING_LOSS(*batch, margin, rule=rule, metric=_METRICS[metric])[0]
+        )
+    return as_function_result(mine_matrix(*batch, margin, rule, metric))
 
 
 @unconverted
@@ -150,7 +154,7 @@ def contrastive_loss(y_true: Any, y_pred: Any, margin: Any = 1.0) -> tf.Tensor:
     """
     function = "contrastive_loss"
     distance = column(function, "y_pred", arguments.float_tensor(function, "y_pred", y_pred))
-    distance = arguments.in_compute_type(distance)
+    distance = in_compute_type(distance)
     similar = tf.cast(column(function, "y_true", y_true), distance.dtype)
     if not similar.shape.is_compatible_with(distance.shape):
         raise ValueError(

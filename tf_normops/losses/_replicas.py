@@ -28,6 +28,6 @@ def gathered(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     ]
 
 
-def scalable(loss: tf.Tensor) -> tf.Tensor:
-    """A scalar loss as a function returns it. Keras divides by the replicas only from rank 1 on."""
+def as_function_result(loss: tf.Tensor) -> tf.Tensor:
+    """On several replicas a scalar loss gets shape (1,), since Keras divides no scalar by them."""
     return loss if replica_count() == 1 else tf.reshape(loss, [1])

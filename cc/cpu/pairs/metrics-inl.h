@@ -8,7 +8,6 @@
 #endif
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "cc/core/metrics.h"
@@ -88,7 +87,8 @@ class SquaredDistances {
     return RowSum<SquaredDifference>(x, y, length_);
   }
 
-  // From this entry of a tile's on, Entry would give `entry` or more.
+  // A tile sums in another order than Entry does. Where a tile holds the result of this or more,
+  // Entry is sure to give `entry` or more.
   F TileEntryBeyond(F entry, const Points<F>&, int64_t, F) const {
     return entry * (1 + 2 * F{kTolerance});
   }
@@ -201,7 +201,7 @@ class DistanceMetric : public SquaredDistances<F> {
     const F *const x = queries.row(query), *const y = keys.row(key);
     const int64_t length = this->length();
     // Identical points are common, and need no rescaling.
-    if (length == 0 || (entry == 0 && std::memcmp(x, y, length * sizeof(F)) == 0)) return 0;
+    if (entry == 0 && RowsAreEqual(x, y, length)) return 0;
     return RescaledDistance(Strided<F>{x, 1}, Strided<F>{y, 1}, length);
   }
 

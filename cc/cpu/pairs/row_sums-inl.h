@@ -51,6 +51,16 @@ HWY_INLINE F RowSum(const F* x, const F* y, int64_t length) {
   return total;
 }
 
+// By value and not by bits, since a row that a mask has blanked holds zeros of both signs.
+template <class F>
+HWY_INLINE bool RowsAreEqual(const F* x, const F* y, int64_t length) {
+  auto equal = hn::FirstN(Tag<F>(), kLanes<F>);
+  ForEachVec<F>(0, length, [&](auto at, int64_t) HWY_ATTR {
+    equal = hn::And(equal, hn::Eq(at.Load(x), at.Load(y)));
+  });
+  return hn::AllTrue(Tag<F>(), equal);
+}
+
 // Calls visit(lane) for each lane that is set, in ascending order.
 template <class F, class Visitor>
 HWY_INLINE void ForEachLane(hn::Mask<Tag<F>> mask, Visitor visit) {

@@ -1,7 +1,8 @@
 // The loop that every pair op shares. It sums a term over the coordinates of each pair of a query
 // and a key, a tile at a time, and knows neither what the sums mean nor what is kept of them.
 //
-// A *formula* (see metrics-inl.h) turns the sums into the pairs' *entries*. A *reducer* is called
+// A *formula* (see metrics-inl.h) turns the sums into the *entries* of the matrix of all pairs:
+// squared distances, or inner products. That matrix is never stored. Instead a *reducer* is called
 // with each tile of entries while that is in the first-level cache.
 #if defined(NORMOPS_CPU_PAIRS_TILE_LOOP_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_PAIRS_TILE_LOOP_INL_H_
@@ -77,9 +78,9 @@ enum class SumMethod {
 };
 
 // Few queries do not repay transposing the keys, and very long points need wider sums than a
-// tile's.
+// tile's. Points without coordinates have nothing to transpose.
 inline bool SumsByRows(int64_t queries, int64_t length) {
-  return (queries <= 4 && length >= 16) || length > (64 << 10);
+  return (queries <= 4 && length >= 16) || length > (64 << 10) || length == 0;
 }
 
 template <class Formula>

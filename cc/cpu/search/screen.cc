@@ -250,6 +250,11 @@ void Screen::SetBeyond(int64_t query, float entry) {
   }
 }
 
+void Screen::RuleOutAll(int64_t query) {
+  a[query] = b[query] = 0;
+  c[query] = std::numeric_limits<float>::infinity();
+}
+
 HWY_EXPORT(RunScreen);
 bool Screen::Run(const uint8_t* key_codes, int64_t keys, int64_t limit,
                  std::vector<Survivor>& survivors) const {

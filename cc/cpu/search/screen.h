@@ -56,6 +56,8 @@ struct Screen {
   void Load(const float* queries, int64_t query_count);
   // From now on a key is out if its entry, a squared distance or a negated product, is above this.
   void SetBeyond(int64_t query, float entry);
+  // From now on every key that has codes is out.
+  void RuleOutAll(int64_t query);
   // Each query's survivors come in ascending order. Gives up, and returns false, past `limit` of
   // them.
   bool Run(const uint8_t* key_codes, int64_t keys, int64_t limit,

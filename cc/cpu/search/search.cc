@@ -17,14 +17,15 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-// Without codes made beforehand, a few queries are faster to compare than the keys are to encode.
-// And the screen rules out little until many times k keys have been seen.
-// Plain NEON needs more instructions to multiply bytes than floats, so there it only saves reading.
+// Whether the search has a screen. Without codes made beforehand, a few queries are faster to
+// compare than the keys are to encode. Plain NEON needs more instructions to multiply bytes than
+// floats, so there the screen only saves reading, which is what holds a few queries back. And the
+// screen rules out little until many times k keys have been seen.
 bool Screens(const SearchArgs& args) {
-  const bool few = args.x_rows <= 2 * Screen::kFewQueries;
-  const bool pays = few ? args.codes != nullptr : HWY_ARCH_X86;
-  return pays && HasCodes(args.dtype, args.length) && args.y_rows >= 2048 &&
-         args.y_rows / 128 >= args.k;
+  const bool few_queries = args.x_rows <= 2 * Screen::kFewQueries;
+  const bool saves_work = few_queries ? args.codes != nullptr : HWY_ARCH_X86;
+  const bool many_keys = args.y_rows >= 2048 && args.y_rows / 128 >= args.k;
+  return HasCodes(args.dtype, args.length) && ((saves_work && many_keys) || screen_is_forced);
 }
 
 // Few and long parts of the keys, since each must fill its heaps anew. That costs a screen most of

@@ -12,6 +12,8 @@
 #endif
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -19,6 +21,7 @@
 #include "cc/cpu/base/counters.h"
 #include "cc/cpu/pairs/blocks-inl.h"
 #include "cc/cpu/pairs/metrics-inl.h"
+#include "cc/cpu/search/key_order.h"
 #include "cc/cpu/search/screen.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -59,6 +62,7 @@ struct SearchJob {
 template <class Metric>
 class SearchWorker {
   using F = typename Metric::F;
+  using Limits = std::numeric_limits<F>;
   static constexpr Tag<F> d{};
   // A survivor costs about as much as this many pairs of the tile loop.
   static constexpr int64_t kSurvivorCost = 6;
@@ -80,7 +84,11 @@ class SearchWorker {
   void Run(const PairTask& task) {
     task_ = task;
     blocks_.LoadQueries(task);
-    for (int64_t query = 0; query < task.queries.size(); ++query) Heap(query).Clear();
+    for (int64_t query = 0; query < task.queries.size(); ++query) {
+      Heap(query).Clear();
+      settled_[query] = false;
+      if (TiesWithAllKeys(query)) Settle(query);
+    }
     if constexpr (std::is_same_v<F, float>) {
       if (screen_) {
         given_queries_.Load(task.queries);
@@ -89,8 +97,9 @@ class SearchWorker {
     }
     // While the heaps fill, and on data that defeats it, the screen is tried less and less often.
     int64_t pause = 1, next_pause = 1, screened = 0;
-    ForEachBlock(task.keys, BlockKeys<F>(args_.length), job_.pool, [&](Range keys) HWY_ATTR {
-      if (!screen_ || pause-- > 0) return Sweep(keys);
+    ForEachBlockSpreadOut(task.keys, BlockKeys<F>(args_.length), [&](Range keys) HWY_ATTR {
+      job_.pool.ThrowIfCancelled();
+      if (!screen_ || (pause-- > 0 && !screen_is_forced)) return Sweep(keys);
       const bool paid = TryScreen(keys);
       pause = paid ? 0 : next_pause;
       next_pause = paid ? 1 : std::min(next_pause + next_pause / 2 + 1, kLongestPause);
@@ -113,21 +122,50 @@ class SearchWorker {
     return job_.nearest.At(task_.part, task_.queries.begin + query);
   }
 
-  // The entry from which on a key cannot get in. Keys come in ascending order, so a tie loses.
-  F Beyond(int64_t query) const { return metric_.EntryBeyond(Heap(query).bound()); }
+  // A zero query has the same cosine, or product, with every finite key.
+  bool TiesWithAllKeys(int64_t query) const {
+    if (args_.code_form() == CodeForm::kOffset) return false;
+    const F* const row = blocks_.queries.row(query);
+    return std::all_of(row, row + args_.length, [](F value) { return value == 0; });
+  }
 
-  void UpdateTileBeyond(int64_t query) {
-    const F beyond = Beyond(query);
-    tile_beyond_[query] =
-        remeasures_ ? metric_.TileEntryBeyond(beyond, blocks_.queries, query, largest_key_)
-                    : beyond;
+  // No bound can rule out a key that ties, so each would be measured. But ties go to the lower
+  // index, so the first keys that fill the heap are this query's answer.
+  HWY_NOINLINE void Settle(int64_t query) {
+    for (int64_t key = task_.keys.begin; key < task_.keys.end; ++key) {
+      key_rows_.Load({key, key + 1});
+      Offer(query, key, Measure(query, key_rows_, 0));
+      if (!std::isnan(Heap(query).bound())) break;
+    }
+    settled_[query] = true;
+  }
+
+  // The entry from which on a key of the block that is being swept cannot get in; NaN if any may.
+  F TileBeyond(int64_t query) const {
+    if (settled_[query]) return -Limits::infinity();
+    const Nearest<F> heap = Heap(query);
+    F distance = heap.bound();
+    if (heap.Admits(distance, blocks_.keys.first())) {
+      // This block comes before the heap's worst key, and so wins a tie with it.
+      if (!std::isfinite(distance)) return Limits::quiet_NaN();
+      distance += std::fabs(distance) * Limits::epsilon() + Limits::min();
+    }
+    const F beyond = metric_.EntryBeyond(distance);
+    return remeasures_ ? metric_.TileEntryBeyond(beyond, blocks_.queries, query, largest_key_)
+                       : beyond;
+  }
+
+  // The screen always lets a tie through.
+  void UpdateScreen(int64_t query) {
+    if (settled_[query]) return screen_->RuleOutAll(query);
+    screen_->SetBeyond(query, metric_.EntryBeyond(Heap(query).bound()));
   }
 
   HWY_NOINLINE void Sweep(Range keys) {
     blocks_.keys.Load(keys);
     if (remeasures_) largest_key_ = metric_.LargestKey(blocks_.keys);
-    if (remeasures_ || screen_ || keys.begin == task_.keys.begin) {
-      for (int64_t query = 0; query < task_.queries.size(); ++query) UpdateTileBeyond(query);
+    for (int64_t query = 0; query < task_.queries.size(); ++query) {
+      tile_beyond_[query] = TileBeyond(query);
     }
     blocks_.Sweep(keys, *this);
     screen_is_behind_ = true;
@@ -147,18 +185,18 @@ class SearchWorker {
               remeasures_ ? Measure(query, *tile.keys, key) : distances[lane]);
       });
     }
-    UpdateTileBeyond(query);
+    tile_beyond_[query] = TileBeyond(query);
   }
 
   // Searches the block one way or the other, and returns whether the screen did it.
   HWY_NOINLINE bool TryScreen(Range keys) {
     for (int64_t query = 0; screen_is_behind_ && query < task_.queries.size(); ++query) {
-      screen_->SetBeyond(query, Beyond(query));
+      UpdateScreen(query);
     }
     screen_is_behind_ = false;
     const int64_t pairs = task_.queries.size() * keys.size();
-    const int64_t limit =
-        metric_.method() == SumMethod::kByRows ? pairs / 2 : pairs / kSurvivorCost;
+    const int64_t cost = metric_.method() == SumMethod::kByRows ? 2 : kSurvivorCost;
+    const int64_t limit = screen_is_forced ? pairs : pairs / cost;
     if (!screen_->Run(CodesOf(keys), keys.size(), limit, survivors_)) {
       Sweep(keys);
       return false;
@@ -169,7 +207,7 @@ class SearchWorker {
       const int64_t key = keys.begin + place;
       key_rows_.Load(few ? Range{key, key + 1} : keys);
       const F distance = Measure(query, key_rows_, key - key_rows_.first());
-      if (Offer(query, key, distance)) screen_->SetBeyond(query, Beyond(query));
+      if (Offer(query, key, distance)) UpdateScreen(query);
     }
     return true;
   }
@@ -189,11 +227,11 @@ class SearchWorker {
     return metric_.Distance(entry, blocks_.queries, query, keys, key);
   }
 
-  // Returns whether the heap may have changed.
+  // Returns whether the heap has changed.
   HWY_INLINE bool Offer(int64_t query, int64_t key, F distance) const {
     const Nearest<F> heap = Heap(query);
-    if (distance >= heap.bound() || job_.exclusions.Has(task_.queries.begin + query, key))
-      return false;
+    if (!heap.Admits(distance, key) || settled_[query]) return false;
+    if (job_.exclusions.Has(task_.queries.begin + query, key)) return false;
     heap.Offer(distance, key);
     return true;
   }
@@ -204,12 +242,14 @@ class SearchWorker {
   BlockPair<Metric> blocks_;
   const Metric& metric_;
 
-  const bool remeasures_;
+  const bool
+      remeasures_;  // whether a tile's entries only rule keys out, as the file's head explains
   F largest_key_ = 0;
   F tile_beyond_[kMaxBlockQueries];
+  bool settled_[kMaxBlockQueries];
 
   std::optional<Screen> screen_;
-  bool screen_is_behind_ = true;  // the heaps
+  bool screen_is_behind_ = true;  // whether the heaps have changed since it was updated
   Points<F> given_queries_, given_keys_, key_rows_;
   Scratch<uint8_t> key_codes_;
   std::vector<Survivor> survivors_;

@@ -24,7 +24,11 @@ struct ExpSum {
     if (other.shift > shift) std::swap(*this, other);
     sum += other.shift == shift ? other.sum : other.sum * std::exp(double{other.shift} - shift);
   }
-  F Log() const { return shift + std::log(sum); }
+  // Writes result i, and its rounding error if `errors` is not null.
+  void StoreLog(int64_t i, void* logs, double* errors) const {
+    const F log = static_cast<F*>(logs)[i] = shift + std::log(sum);
+    if (errors != nullptr) errors[i] = (double{log} - shift) - std::log(sum);
+  }
 
   F shift = std::numeric_limits<F>::lowest();
   double sum = 0;
@@ -62,11 +66,12 @@ class LogSumExpPass {
       for (int64_t i = 0; i < count; ++i) {
         for (int64_t group = 1; group < groups_.count(); ++group)
           row_sums_[i].Add(row_sums_[group * count + i]);
-        static_cast<F*>(args_.rows)[queries_.first() + i] = row_sums_[i].Log();
+        row_sums_[i].StoreLog(queries_.first() + i, args_.rows, args_.row_errors);
       }
     }
-    std::transform(column_sums_.begin(), column_sums_.end(), static_cast<F*>(args_.columns),
-                   [](ExpSum<F> sum) { return sum.Log(); });
+    for (size_t i = 0; i < column_sums_.size(); ++i) {
+      column_sums_[i].StoreLog(i, args_.columns, args_.column_errors);
+    }
   }
 
  private:

@@ -2,6 +2,8 @@
 // row's gradient, and the same for its column. A square of those is made, and weights the points of
 // both sides while it is in cache.
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <vector>
 
 #include "cc/core/logsumexp_args.h"
@@ -18,15 +20,30 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-// The results of one direction, and their gradients. An empty sum has no gradient.
+// The results of one direction, and their gradients. A logit's share is exp(logit - logs[i]). An
+// empty sum, and the padding past the end, get a log of +inf, so that all their shares are 0.
 template <class F>
 struct Results {
+  static constexpr F kEmpty = std::numeric_limits<F>::infinity();
+  // Up to this size, rounding a log to float changes its shares by less than 1e-5.
+  static constexpr F kLargestPreciseLog = 128;
+
   Results(const void* logs_given, const void* gradients_given, int64_t count)
-      : logs(count + kStripKeys), gradients(count + kStripKeys) {
+      : logs(count + kStripKeys, kEmpty), gradients(count + kStripKeys) {
     for (int64_t i = 0; i < count; ++i) {
       if (static_cast<const F*>(logs_given)[i] == Logits<F>::kNone) continue;
       logs[i] = static_cast<const F*>(logs_given)[i];
       gradients[i] = static_cast<const F*>(gradients_given)[i];
+    }
+  }
+
+  static bool IsCoarse(F log) { return std::fabs(log) > kLargestPreciseLog && log != kEmpty; }
+  bool HasCoarseLogs() const { return std::any_of(logs.begin(), logs.end(), IsCoarse); }
+
+  // A log that was rounded up by e makes all its shares too small by the factor exp(e).
+  void UndoRounding(const std::vector<double>& errors) {
+    for (size_t i = 0; i < errors.size(); ++i) {
+      if (IsCoarse(logs[i])) gradients[i] *= std::exp(errors[i]);
     }
   }
 
@@ -55,6 +72,7 @@ class GradientPass {
         dbias_(args.y_rows + kStripKeys) {}
 
   void Run() {
+    if (rows_.HasCoarseLogs() || columns_.HasCoarseLogs()) MakeSharesSumToOne();
     const int64_t length = args_.length;
     const int threads = ThreadsForPairs(1.0 * args_.x_rows * args_.y_rows, length, pool_);
     // Each group's part of a block's dx takes about a MiB at most.
@@ -80,6 +98,18 @@ class GradientPass {
   }
 
  private:
+  // Beside an offset such as -1e9, a result has lost the logarithm of its sum to rounding. Only the
+  // forward pass can tell how much was lost, so in this rare case it runs again.
+  void MakeSharesSumToOne() {
+    std::vector<F> rows(args_.x_rows), columns(args_.row_mask ? args_.y_rows : 0);
+    std::vector<double> row_errors(rows.size()), column_errors(columns.size());
+    cpu::Run(LogSumExpArgs{args_, rows.data(), columns.data(), nullptr, row_errors.data(),
+                           column_errors.data()},
+             pool_);
+    rows_.UndoRounding(row_errors);
+    columns_.UndoRounding(column_errors);
+  }
+
   Range SquareRows(int64_t i) const {
     return {i * kSide, std::min((i + 1) * kSide, queries_.count())};
   }
@@ -194,7 +224,7 @@ class GradientPass {
   const Formula formula_;
   const Logits<F> logits_;
   const KeyGroups groups_;
-  const Results<F> rows_, columns_;
+  Results<F> rows_, columns_;
   Points<F> queries_;
   std::vector<Summands<F>> query_summands_;  // for each square of the block
   int64_t part_size_ = 0;

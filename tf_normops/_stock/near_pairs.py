@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._ops.arguments import size, with_shape
-from tf_normops._ops.loops import least, most, rare_loop
-from tf_normops._runtime.op import Tensors
+from tf_normops._stock.blocks import loop_if_needed
+from tf_normops._tensors import Tensors, least, most, size, with_shape
 
 # Entries of the mask that a round looks through. It takes about as many differences.
 _ROUND = 2**18
@@ -75,22 +74,24 @@ def _in_rounds(
         return tf.reduce_sum(tf.cast(cursors < width, tf.int32)) > 0
 
     cursors = tf.where(tf.reduce_any(mask, 1) & (height > 0), 0, width)
-    ends = rare_loop(any_left, one_round, (list(map(_matrix, start)), cursors))
-    return [_shaped_like(*pair) for pair in zip(tf.nest.flatten(ends), start, strict=True)]
+    ends = loop_if_needed(any_left, one_round, (list(map(_matrix, start)), cursors))
+    return [_shaped_like(*pair) for pair in zip(ends, start, strict=True)]
+
+
+@functools.cache
+def traced(function: Callable[..., Any], specs: tuple[tf.TensorSpec, ...]) -> Any:
+    return tf.function(function, specs, autograph=False)
 
 
 def _as_a_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     """An eager loop would copy its totals in every round."""
-    traces: dict[Any, Any] = {}
 
     @functools.wraps(function)
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: tf.Tensor) -> Any:
         if not tf.executing_eagerly():
             return function(*inputs)
-        specs = tf.nest.map_structure(lambda t: tf.TensorSpec([None] * t.ndim, t.dtype), inputs)
-        if specs not in traces:
-            traces[specs] = tf.function(function, specs, autograph=False)
-        return traces[specs](*inputs)
+        specs = tuple(tf.TensorSpec([None] * tensor.ndim, tensor.dtype) for tensor in inputs)
+        return traced(function, specs)(*inputs)
 
     return run
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops.arguments import size
+from tf_normops._tensors import size
 
 
 def broadcast_except(x: tf.Tensor, y: tf.Tensor, kept: list[Any]) -> tuple[tf.Tensor, tf.Tensor]:

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.arguments import size, with_shape
-from tf_normops._ops.near_pairs import mended, near_pulls
-from tf_normops._runtime.op import Tensors
 from tf_normops._runtime.private_api import unrecorded, with_gradient
+from tf_normops._stock.metrics import DISTANCES
+from tf_normops._stock.near_pairs import mended, near_pulls
+from tf_normops._stock.normalize import direction_and_length
+from tf_normops._tensors import Tensors, in_compute_type, size, with_shape
 
 # So many differences take less time than the expansion's many small ops.
 _FEW_DIFFERENCES = 2**18
@@ -28,10 +29,25 @@ _FEW_DIFFERENCES = 2**18
 _STEPS = 2**10
 
 
-def pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """For points in a compute type, with equal batch axes."""
+def distance_matrix(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
+    """In the compute type, for points with equal batch axes."""
+    sides = [in_compute_type(side) for side in ([x] if x is y else [x, y])]
+    from_squares = DISTANCES[metric].from_squares
+    if not DISTANCES[metric].on_directions:
+        return from_squares(_pairwise_squares(sides[0], sides[-1]))
+    units, lengths = zip(*map(direction_and_length, sides), strict=True)
+    zero = (lengths[0] <= 0) | tf.expand_dims(lengths[-1][..., 0] <= 0, -2)
+    distances = from_squares(_pairwise_squares(units[0], units[-1]))
+    return tf.where(zero, tf.ones([], distances.dtype), distances)
+
+
+def has_few_differences(x: tf.Tensor, y: tf.Tensor) -> bool:
     count, others = x.shape.num_elements(), y.shape[-2] if y.shape.rank else None
-    if count is not None and others is not None and count * others <= _FEW_DIFFERENCES:
+    return count is not None and others is not None and count * others <= _FEW_DIFFERENCES
+
+
+def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    if has_few_differences(x, y):
         differences = tf.math.squared_difference(tf.expand_dims(x, -2), tf.expand_dims(y, -3))
         return tf.reduce_sum(differences, -1)
     if x.shape.rank in (2, 3) and x.shape.rank == y.shape.rank:
@@ -43,7 +59,7 @@ def pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     )
     squares = _expanded(left, right, x is y)
     squares = tf.reshape(squares, tf.concat([batch, tf.shape(squares)[1:]], 0))
-    return with_shape(squares, x.shape[:-1].concatenate([others]))
+    return with_shape(squares, x.shape[:-1].concatenate(y.shape[-2:-1] if y.shape.rank else [None]))
 
 
 def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:

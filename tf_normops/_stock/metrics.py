@@ -1,12 +1,12 @@
 """The metrics, as cc/core/metrics.h has them: each is a function of a squared distance."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._ops.arguments import in_compute_type
-from tf_normops._ops.l2_normalize import unit_and_norm
+from tf_normops._stock.normalize import direction_and_length
+from tf_normops._tensors import in_compute_type
 
 
 def root(squares: tf.Tensor) -> tf.Tensor:
@@ -41,13 +41,7 @@ def between_rows(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
     from_squares = DISTANCES[metric].from_squares
     if not DISTANCES[metric].on_directions:
         return from_squares(tf.reduce_sum(tf.math.squared_difference(x, y), -1))
-    (u, x_norm), (v, y_norm) = (unit_and_norm(side, -1, 0.0, "max_norm") for side in (x, y))
+    (u, x_norm), (v, y_norm) = map(direction_and_length, (x, y))
     distances = from_squares(tf.reduce_sum(tf.math.squared_difference(u, v), -1))
     zero = tf.squeeze((x_norm <= 0) | (y_norm <= 0), -1) & tf.equal(distances, distances)
     return tf.where(zero, tf.ones_like(distances), distances)
-
-
-def check_metric(function: str, metric: Any, names: tuple[str, ...] = tuple(DISTANCES)) -> str:
-    if not isinstance(metric, str) or metric not in names:
-        raise ValueError(f"{function}: metric is {metric!r}, but must be one of {list(names)}")
-    return metric

@@ -1,0 +1,71 @@
+"""Every op by the forms that a GPU takes, against the CPU's."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gpu_route import gpu_route, simulated_tf32
+from harness import eagerly, with_gradients
+from op_table import OPS, custom_ops, every_op, is_coarse_under_tf32
+from test_derivatives import gradient_of
+
+# The others trace to the same kernels on both devices.
+REROUTED = {
+    name: op
+    for name, op in OPS.items()
+    if name.startswith(("nearest", "pairwise_logsumexp"))
+    or (name.endswith(("loss", "NCE", "Con", "Face")) and name != "contrastive loss")
+}
+every_rerouted_op = pytest.mark.parametrize("op", REROUTED.values(), ids=REROUTED)
+
+
+def traced(op):
+    inputs = op.inputs("float32")
+    return tf.function(gradient_of(op.function), autograph=False).get_concrete_function(*inputs)
+
+
+@pytest.mark.kernels
+@every_op
+def test_no_cpu_kernel_is_traced(op):
+    on_cpu = custom_ops(traced(op))
+    with gpu_route():
+        on_gpu = custom_ops(traced(op))
+    assert not on_gpu & {"Normops>MiningLoss", "Normops>PairwiseLogSumExp", "Normops>Search"}
+    assert (on_cpu != on_gpu) == (op in REROUTED.values())
+
+
+@pytest.mark.parametrize("name", REROUTED)
+@pytest.mark.parametrize("mode", [eagerly, tf.function], ids=["eager", "graph"])
+def test_values_and_gradients_under_tf32(name, mode):
+    op = OPS[name]
+    inputs = op.inputs("float32")
+    upstream = [op.function(*inputs) + 1]
+    expected = with_gradients(op.function, inputs, upstream)
+    with gpu_route(), simulated_tf32():
+        results = with_gradients(op.function, inputs, upstream, mode)
+    coarse = is_coarse_under_tf32(name)
+    for result, value in zip(results, expected, strict=True):
+        np.testing.assert_allclose(
+            result, value, 0, (5e-3 if coarse else 1e-5) * np.abs(value).max()
+        )
+
+
+@every_rerouted_op
+def test_second_order_forward_mode_and_batching(op):
+    inputs, tangents, batch = op.inputs(), op.inputs(seed=5), op.inputs(batch=(2,))
+
+    def mapped(*inputs):
+        return tf.vectorized_map(
+            lambda row: op.function(*row), inputs, fallback_to_while_loop=False
+        )
+
+    def everything():
+        with tf.autodiff.ForwardAccumulator(inputs, tangents) as accumulator:
+            output = op.function(*inputs)
+        second = gradient_of(gradient_of(op.function))(*inputs)
+        return accumulator.jvp(output), second, gradient_of(mapped)(*batch)
+
+    expected = everything()
+    with gpu_route():
+        found = tf.function(everything, autograph=False)()
+    for result, value in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, value, 1e-9, 1e-11)

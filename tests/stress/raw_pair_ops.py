@@ -1,0 +1,219 @@
+"""Random calls at the ops behind the losses and the index, for test_raw_ops.py."""
+
+import contextlib
+from typing import NamedTuple
+
+import loss_reference
+import numpy as np
+import reference
+from raw_calls import Array, RefusalError, require, require_arrays
+from reference import METRICS, compute_dtype
+
+SEARCH_METRICS = [*METRICS, "dot"]
+
+
+class Near(NamedTuple):
+    """Right if it is within `tolerance` of the value's largest size, or of 1."""
+
+    value: np.ndarray
+    tolerance: float = 1e-4
+
+    def check(self, result, dtype):
+        tolerance = max(self.tolerance, 1e-2 if "16" in dtype else 0)
+        size = np.abs(np.nan_to_num(self.value, posinf=0, neginf=0)).max(initial=1)
+        assert result.shape == np.shape(self.value)
+        np.testing.assert_allclose(result.astype(float), self.value, 0, tolerance * size)
+
+
+class Shaped(NamedTuple):
+    """Of an output that only another op can read."""
+
+    shape: tuple | None
+
+    def check(self, result, _):
+        assert self.shape in (None, result.shape)
+
+
+def require_integers(array, shape, dtype="int64"):
+    require(array.dtype == dtype and array.shape == tuple(shape))
+
+
+def two_sets(draw):
+    return ([1] * 3 + draw.shape([3], 400_000))[-3:]
+
+
+def require_two_sets(x, y):
+    require_arrays([y], x.dtype)
+    require(len(x.shape) == len(y.shape) == 2 and x.shape[1] == y.shape[1])
+
+
+def draw_logsumexp(draw, gradient):
+    # From 32 coordinates on, the gradient reads products that only the forward op can lay out.
+    (n, m, length), dtype = two_sets(draw), draw.type(draw.wide)
+    length = min(length, 31) if gradient else length
+    call = {"x": draw.array([n, length], dtype), "y": draw.array([m, length], dtype)}
+    call |= {"bias": draw.array([m], dtype), "counted": draw.integers([n], 0, 2, "bool")}
+    call |= {"x_ids": draw.integers([n], 0, 4), "y_ids": draw.integers([m], 0, 4)}
+    call["by_columns"] = draw.one_of([False, True])
+    if not gradient:
+        return call
+    columns = m if call["by_columns"] else 0
+    shapes = {"drows": n, "dcolumns": columns, "rows": n, "columns": columns, "saved_products": 0}
+    extras = {name: draw.array([size], dtype) for name, size in shapes.items()}
+    with contextlib.suppress(RefusalError):
+        for name, (truth, _) in zip(("rows", "columns"), expect_logsumexp(**call), strict=False):
+            if extras[name].shape == truth.value.shape and extras[name].dtype == dtype:
+                extras[name] = Array(truth.value, dtype)
+    return call | extras
+
+
+def expect_logsumexp(x, y, bias, x_ids, y_ids, counted, by_columns, **more):
+    require_two_sets(x, y)
+    n, m, dtype = len(x.values), len(y.values), x.dtype
+    require(dtype == compute_dtype(dtype))
+    require_arrays([bias], dtype, (m,))
+    for array, size, kind in ((x_ids, n, "int64"), (y_ids, m, "int64"), (counted, n, "bool")):
+        require_integers(array, [size], kind)
+    columns, upstream = m * by_columns, [np.zeros(n), np.zeros(m)]
+    if more:
+        require_arrays([more["drows"], more["rows"]], dtype, (n,))
+        require_arrays([more["dcolumns"], more["columns"]], dtype, (columns,))
+        require(x.shape[1] < 32)
+        require_arrays([more["saved_products"]], dtype, (0,))
+        upstream = [more["drows"].values, np.resize(more["dcolumns"].values, m)]
+    inputs = [array.values for array in (x, y, bias, x_ids, y_ids)]
+    results = loss_reference.logsumexps(*inputs, counted.values > 0, *upstream)
+    if more:
+        return [(Near(result), dtype) for result in results[2:]]
+    return [(item, dtype) for item in (Near(results[0]), Near(results[1][:columns]), Shaped(None))]
+
+
+def draw_mining(draw, gradient):
+    rows, length = ([1] * 2 + draw.shape([2], 3000))[-2:]
+    rows = min(rows, 65)
+    x = draw.array([rows, length])
+    # On a grid, rounding cannot change which triplets are chosen.
+    call = {
+        "embeddings": x._replace(values=np.round(x.values * 4)),
+        "labels": draw.integers([rows], 0, 3),
+    }
+    call["weights"] = draw.integers([rows], 0, 3, draw.wide)
+    call |= {"margin": draw.array([], draw.wide), "rule": draw.one_of(loss_reference.RULES, [""])}
+    call["metric"] = draw.one_of(METRICS[:2], ["", "dot"])
+    if not gradient:
+        return call
+    shapes = {
+        "dloss": [],
+        "saved_dembeddings": [rows, length],
+        "saved_dweights": [rows],
+        "saved_dmargin": [],
+    }
+    return call | {name: draw.array(shape, draw.wide) for name, shape in shapes.items()}
+
+
+def expect_mining(embeddings, labels, weights, margin, rule, metric, dloss=None, **saved):
+    x, wide = embeddings.values, compute_dtype(embeddings.dtype)
+    require_arrays([embeddings], embeddings.dtype)
+    require(x.ndim == 2 and rule in loss_reference.RULES and metric in METRICS)
+    require(rule != "lifted" or metric == "euclidean")
+    require_integers(labels, x.shape[:1])
+    require_arrays([weights], wide, x.shape[:1])
+    require_arrays([margin, dloss or margin], wide, ())
+    shapes = [x.shape, x.shape[:1], ()]
+    if dloss:
+        for array, shape in zip(saved.values(), shapes, strict=True):
+            require_arrays([array], wide, shape)
+        scaled = [Near(array.values * dloss.values) for array in saved.values()]
+        return list(zip(scaled, [embeddings.dtype, wide, wide], strict=True))
+    distances = reference.pairwise(x, x, metric).value
+    loss = loss_reference.mining_loss(
+        rule, labels.values, distances, margin.values, weights.values
+    )[0]
+    return [(item, wide) for item in (Near(np.array(loss)), *map(Shaped, shapes))]
+
+
+def code_bytes(length):
+    return -(-length // 16) * 16 + 16
+
+
+def draw_encode(draw):
+    _, rows, length = two_sets(draw)
+    metric = draw.one_of(SEARCH_METRICS, ["", "L2"])
+    return {
+        "keys": draw.array([rows, length]),
+        "centre": draw.array([length], draw.wide),
+        "metric": metric,
+    }
+
+
+def expect_encode(keys, centre, metric):
+    require_arrays([keys], keys.dtype)
+    require(len(keys.shape) == 2 and metric in SEARCH_METRICS)
+    require_arrays([centre], compute_dtype(keys.dtype), keys.shape[1:])
+    return [(Shaped((keys.shape[0], code_bytes(keys.shape[1]))), "uint8")]
+
+
+def draw_search(draw):
+    n, m, length = two_sets(draw)
+    return {
+        "queries": draw.array([n, length]),
+        "keys": draw.array([m, length]),
+        "key_count": Array(np.array(draw.one_of([m, m, m // 2, -1, 2**62])), "int64"),
+        "places": draw.integers([draw.one_of([0, 1, 2, 9, m]), 0], 0, 1, "int32"),
+        "exclude": draw.integers([n, draw.one_of([0, 1, 5])], -1, 9),
+        "ids": draw.integers([draw.one_of([0, m])], 0, 9),
+        # Bytes of 255 stand for no codes, whatever the keys are.
+        "codes": draw.integers(draw.one_of([[0], [m, code_bytes(length)]]), 255, 256, "uint8"),
+        "centre": draw.array([length], draw.wide),
+        "squares": draw.array([draw.one_of([0, m])], draw.wide),
+        "exclude_self": draw.one_of([False, True]),
+        "metric": draw.one_of(SEARCH_METRICS, ["", "L2"]),
+    }
+
+
+class Found(NamedTuple):
+    """Right if they name distinct keys at the least distances, and are -1 where those are inf."""
+
+    matrix: np.ndarray
+    least: np.ndarray
+
+    def check(self, indices, _):
+        np.testing.assert_array_equal(indices < 0, np.isinf(self.least))
+        Near(self.least).check(np.take_along_axis(self.matrix, indices, 1), "float32")
+        assert all(len(set(row[row >= 0])) == np.sum(row >= 0) for row in indices)
+
+
+def expect_search(
+    queries, keys, key_count, places, exclude, ids, codes, centre, squares, exclude_self, metric
+):
+    require_two_sets(queries, keys)
+    (n, length), m, wide = queries.shape, keys.shape[0], compute_dtype(keys.dtype)
+    require(metric in SEARCH_METRICS and len(places.shape) == 2 and places.dtype == "int32")
+    require(len(exclude.shape) == 2 and exclude.shape[0] == n and exclude.dtype == "int64")
+    require_arrays([centre, squares], wide)
+    for array, shape, dtype in [
+        (ids, [m], "int64"),
+        (codes, [m, code_bytes(length)], "uint8"),
+        (squares, [m], wide),
+    ]:
+        require_integers(array, shape if array.values.size else array.shape, dtype)
+    require(not codes.values.size or centre.shape == (length,))
+
+    sign, k = -1 if metric == "dot" else 1, places.shape[0]
+    matrix = sign * reference.pairwise(queries.values, keys.values, metric).value.astype(float)
+    key_ids = ids.values if ids.values.size else np.arange(m)
+    out = (key_ids[:, None] == exclude.values[:, None]).any(2) | (np.arange(m) >= key_count.values)
+    out |= np.eye(n, m, dtype=bool) & exclude_self
+    matrix = np.hstack([np.where(out, np.inf, matrix), np.full((n, k + 1), np.inf)])
+    least = np.sort(matrix, 1)[:, :k]
+    return [(Near(sign * least), wide), (Found(matrix, least), "int64")]
+
+
+RAW_PAIR_OPS = {
+    "pairwise_log_sum_exp": (lambda draw: draw_logsumexp(draw, False), expect_logsumexp),
+    "pairwise_log_sum_exp_grad": (lambda draw: draw_logsumexp(draw, True), expect_logsumexp),
+    "mining_loss": (lambda draw: draw_mining(draw, False), expect_mining),
+    "mining_loss_grad": (lambda draw: draw_mining(draw, True), expect_mining),
+    "search": (draw_search, expect_search),
+    "encode_keys": (draw_encode, expect_encode),
+}

@@ -1,0 +1,52 @@
+"""Checks of values, which may be known only at run time."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+class Checks:
+    """Gathers the checks of one call. Those that cannot be made at once take effect in `guard`."""
+
+    def __init__(self, function: str) -> None:
+        self.function = function
+        self._conditions: list[tf.Tensor] = []
+        self._assertions: list[tf.Operation] = []
+
+    def require(self, valid: Any, rule: str, values: Any) -> None:
+        """The error is `rule`, followed by the first of `values` that is not `valid`."""
+        message, known = f"{self.function}: {rule}", tf.get_static_value(valid)
+        if known is not None and np.all(known):
+            return
+        if known is not None and (constant := tf.get_static_value(values)) is not None:
+            raise ValueError(f"{message} {np.ravel(constant)[np.argmin(known)]}")
+        valid, values = tf.convert_to_tensor(valid), tf.stop_gradient(values)
+        if valid.shape.rank != 0:
+            valid, values = tf.reduce_all(valid), _first_invalid(valid, values)
+        self._conditions.append(valid)
+        self._assertions.append(tf.raw_ops.Assert(condition=valid, data=[message, values]))
+
+    def guard(self, result: tf.Tensor) -> tf.Tensor:
+        """`result`, once every check has passed.
+
+        XLA drops assertions, so there a float result and its gradients become NaN instead.
+        """
+        if not self._conditions:
+            return result
+        with tf.control_dependencies(self._assertions):
+            if not result.dtype.is_floating:
+                return tf.identity(result)
+            passed = functools.reduce(tf.logical_and, self._conditions)
+            return result * tf.where(passed, tf.ones([], result.dtype), math.nan)
+
+
+def _first_invalid(valid: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    # One more value follows, so that there is a first even in an empty batch.
+    values = tf.concat([tf.reshape(values, [-1]), tf.zeros([1], values.dtype)], 0)
+    first = tf.argmin(tf.concat([tf.cast(tf.reshape(valid, [-1]), tf.int32), [0]], 0))
+    # Not values[first]: XLA takes all that a slice's bounds depend on for constants, and would
+    # compile the function again for each new batch.
+    return tf.gather(values, first)

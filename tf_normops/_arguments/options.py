@@ -1,0 +1,117 @@
+"""The arguments that are usually constants: axes, epsilons, counts and names."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops._arguments.tensors import float_tensor, tensor
+from tf_normops._tensors import COMPUTE_DTYPES
+
+EPSILON_MODES = ("max_squared", "max_norm", "add_squared")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy values and constant tensors as Python's own."""
+    if tf.is_tensor(value) and (constant := tf.get_static_value(value)) is not None:
+        value = constant
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def is_variable(value: Any) -> bool:
+    """Whether an axis or epsilon is, or holds, a tensor whose value only a run will tell."""
+    if isinstance(value, list | tuple):
+        return any(map(is_variable, value))
+    return bool(tf.is_tensor(value) and tf.get_static_value(value) is None)
+
+
+def epsilon_or_tensor(function: str, value: Any) -> float | tf.Tensor:
+    if type(value) is float or not is_variable(value):
+        return epsilon(function, value)
+    value = float_tensor(function, "epsilon", value)
+    if not value.shape.is_compatible_with([]):
+        raise ValueError(f"{function}: epsilon has shape {value.shape}, but must be a scalar")
+    message = [f"{function}: epsilon must be a finite number >= 0, but is", value]
+    with tf.control_dependencies(
+        [tf.debugging.Assert((value >= 0) & tf.math.is_finite(value), message)]
+    ):
+        return tf.cast(tf.identity(value), COMPUTE_DTYPES[value.dtype])
+
+
+def axis_tensor(function: str, value: Any) -> tf.Tensor:
+    value = tensor(function, "axis", value)
+    if not value.dtype.is_integer:
+        raise TypeError(f"{function}: axis has dtype {value.dtype.name}, but must be an integer")
+    return tf.cast(value, tf.int32)
+
+
+def epsilon(function: str, value: Any) -> float:
+    if type(value) is not float:
+        value = _plain(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{function}: epsilon is {value!r}, but must be a constant number")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{function}: epsilon is {value!r}, but must be a finite number >= 0")
+    return float(value)
+
+
+def choice(function: str, argument: str, value: Any, allowed: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{function}: {argument} is {value!r}, but must be one of {list(allowed)}")
+    return value
+
+
+def epsilon_mode(function: str, value: Any) -> str:
+    return choice(function, "epsilon_mode", value, EPSILON_MODES)
+
+
+def integer(function: str, argument: str, value: Any) -> int:
+    if type(value) is not int:
+        value = _plain(value)
+        if type(value) is not int:
+            raise TypeError(f"{function}: {argument} is {value!r}, but must be a constant int")
+    return value
+
+
+def axis(function: str, given: Any, shape: tf.TensorShape) -> int:
+    """One axis of x, as given."""
+    value = integer(function, "axis", given)
+    rank = shape.rank
+    if rank is not None and not -rank <= value < rank:
+        allowed = f"an axis must be in [{-rank}, {rank})" if rank else "it has no axis"
+        raise ValueError(f"{function}: axis is {value}, but x has shape {shape}, so {allowed}")
+    return value
+
+
+def axis_or_tensor(function: str, value: Any, shape: tf.TensorShape) -> int | tf.Tensor:
+    if type(value) is int or isinstance(value, list | tuple) or not is_variable(value):
+        return axis(function, value, shape)
+    return tf.ensure_shape(axis_tensor(function, value), [])
+
+
+def axes(function: str, value: Any, shape: tf.TensorShape) -> list[int] | None:
+    """Distinct axes of x in ascending order, not negative if the rank is known; None for all."""
+    value = _plain(value)
+    if value is None:
+        return None
+    listed = [_plain(item) for item in value] if isinstance(value, Iterable) else [value]
+    if isinstance(value, str | bytes) or any(type(item) is not int for item in listed):
+        raise TypeError(
+            f"{function}: axis is {value!r}, but must be an int, a sequence of ints or None"
+        )
+    listed = [axis(function, item, shape) for item in listed]
+    distinct = sorted({item % shape.rank for item in listed} if shape.rank else set(listed))
+    if len(distinct) < len(listed):
+        raise ValueError(f"{function}: axis is {value!r}, but must not name an axis twice")
+    return distinct
+
+
+def constant(value: Any) -> float | None:
+    """The value of a scalar option, or None if only a run will tell, as for a variable."""
+    value = _plain(value)
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return float(value) if isinstance(value, numbers.Real) else None

@@ -1,0 +1,94 @@
+"""The scopes in which a user chooses the forms that calls take: portable() and for_device()."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._runtime import trace_cache
+from tf_normops._runtime.private_api import inherited_variable_creators
+
+
+class Scope(NamedTuple):
+    portable: bool = False
+    device: str | None = None
+
+    def __call__(self, next_creator: Callable[..., Any], **arguments: Any) -> Any:
+        """A scope doubles as a variable creator that changes nothing.
+
+        A strategy runs each replica in a new thread, to which it hands on its variable creators,
+        but no context variable.
+        """
+        return next_creator(**arguments)
+
+
+_NO_SCOPE = Scope()
+_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+def current_scope() -> Scope:
+    if (scope := _scope.get()) is not None:
+        return scope
+    for creator in reversed(inherited_variable_creators()):
+        if isinstance(creator, Scope):
+            return creator
+    return _NO_SCOPE
+
+
+def _trace_key() -> Scope | None:
+    scope = current_scope()
+    return None if scope is _NO_SCOPE else scope
+
+
+@contextlib.contextmanager
+def _changed_scope(**changes: Any) -> Iterator[None]:
+    trace_cache.keep_traces_apart_by(_trace_key)
+    scope = current_scope()._replace(**changes)
+    token = _scope.set(scope)
+    try:
+        with tf.variable_creator_scope(scope):
+            yield
+    finally:
+        _scope.reset(token)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Inside it everything traces to stock TensorFlow ops, in this thread and on its replicas.
+
+    Use it around an export for a runtime that lacks this package. A `tf.function` that was traced
+    before is traced again, and its earlier trace is used again afterwards.
+
+    >>> normalize = tf.function(tf_normops.l2_normalize)
+    >>> with tf_normops.portable():
+    ...     graph = normalize.get_concrete_function(tf.TensorSpec([8])).graph
+    >>> any(op.type.startswith("Normops>") for op in graph.get_operations())
+    False
+    """
+    with _changed_scope(portable=True):
+        yield
+
+
+@contextlib.contextmanager
+def for_device(device: str) -> Iterator[None]:
+    """Inside it, calls take the kernels, forms and block sizes that suit this kind of device.
+
+    It places nothing, and holds whatever this machine has. Use it around an export for machines of
+    another kind. It combines with `portable()`, and traces are kept apart as they are for that.
+
+    Args:
+        device: "CPU" or "GPU", in any letter case. With `portable()`, "GPU" also suits a TPU.
+
+    >>> loss = tf.function(tf_normops.losses.triplet_hard_loss)
+    >>> batch = tf.TensorSpec([64], tf.int32), tf.TensorSpec([64, 128])
+    >>> with tf_normops.for_device("GPU"):
+    ...     graph = loss.get_concrete_function(*batch).graph
+    >>> any(op.type == "Normops>MiningLoss" for op in graph.get_operations())  # a CPU kernel
+    False
+    """
+    if not isinstance(device, str) or device.upper() not in ("CPU", "GPU"):
+        raise ValueError(f"for_device: device is {device!r}, but must be 'CPU' or 'GPU'")
+    with _changed_scope(device=device.upper()):
+        yield

@@ -1,0 +1,1 @@
+"""The algorithms of the stock forms, in TensorFlow's own ops."""

@@ -1,0 +1,113 @@
+"""The loop by which the stock forms bound their memory.
+
+It uses only ops that ONNX and LiteRT have, and every shape in it is one that XLA can work out.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._runtime.private_api import tracing_for_xla
+from tf_normops._tensors import Tensors, ceil_div, most, size, with_shape
+
+
+def _only_if(needed: tf.Tensor, loop: Callable[[], Any], start: Any) -> Any:
+    """ONNX Runtime copies all that a loop reads even if it runs no turn, so it is guarded."""
+    return tf.cond(needed, loop, lambda: start)
+
+
+def loop_if_needed(
+    condition: Callable[..., tf.Tensor], body: Callable[..., Any], start: Any
+) -> Any:
+    """The last value of the first variable of a loop that often has nothing to do."""
+
+    def loop() -> Any:
+        return tf.while_loop(condition, body, start, parallel_iterations=1)[0]
+
+    return _only_if(condition(*start), loop, start[0])
+
+
+class Block(NamedTuple):
+    """`rows` of `total` rows, from `first` on. Past the end, the last row is repeated."""
+
+    first: Any
+    rows: Any
+    total: Any
+
+    def indices(self) -> tf.Tensor:
+        return tf.minimum(self.first + tf.range(self.rows), self.total - 1)
+
+    def take(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tf.is_tensor(self.first):
+            return tf.gather(tensor, self.indices())
+        return (
+            tensor
+            if isinstance(self.rows, int) and self.rows == self.total
+            else tensor[: self.rows]
+        )
+
+    def fill_repeats(self, values: tf.Tensor, filler: Any) -> tf.Tensor:
+        """`values`, which has one for each row, with `filler` for the rows that are repeats."""
+        if not tf.is_tensor(self.first):
+            return values
+        return tf.where(self.first + tf.range(self.rows) < self.total, values, filler)
+
+
+# From a block and the totals so far, to results with a row for each of its rows, and new totals.
+Step = Callable[[Block, Tensors], tuple[Tensors, Tensors]]
+
+
+def over_blocks(
+    step: Step, total: Any, most_rows: Any, differentiable: bool = False
+) -> tuple[Tensors, Tensors]:
+    """Runs `step` on equal blocks of `total` rows. Returns the joined results, and the totals.
+
+    The first block is given no totals. XLA can take a gradient through it only if `differentiable`.
+    """
+    blocks = most(ceil_div(total, most_rows), 1)
+    rows = ceil_div(total, blocks)
+    # The first block is often the only one. It stays out of the loop, where XLA can fuse it with
+    # its neighbours and other runtimes can prepare a matmul's constant operand.
+    results, totals = step(Block(0, rows, total), [])
+    if isinstance(blocks, int) and blocks == 1:
+        return results, totals
+
+    def next_block(state: tuple[Tensors, Tensors], index: tf.Tensor) -> tuple[Any, tf.Tensor]:
+        results, totals = step(Block(index * rows, rows, total), state[1])
+        stacks = [
+            tf.tensor_scatter_nd_update(stack, index[None, None], result[None])
+            for stack, result in zip(state[0], results, strict=True)
+        ]
+        after = tf.nest.map_structure(
+            lambda new, old: with_shape(new, old.shape), (stacks, list(totals)), state
+        )
+        return after, index + 1
+
+    stacks = [
+        tf.pad(tf.expand_dims(result, 0), [[0, blocks - 1]] + [[0, 0]] * result.shape.rank)
+        for result in results
+    ]
+    state = stacks, list(totals)
+
+    def loop() -> Any:
+        # With a condition that never changes, XLA knows the number of turns and need not wait for
+        # the device. It drops a loop whose maximum is 0, but cannot differentiate one.
+        turns = most(blocks - 1, int(differentiable))
+        options = {"parallel_iterations": 1, "maximum_iterations": turns}
+        return tf.while_loop(
+            lambda *_: needed if differentiable else True,
+            next_block,
+            (state, tf.constant(1)),
+            **options,
+        )[0]
+
+    needed = blocks > 1
+    unguarded = isinstance(blocks, int) or tracing_for_xla()
+    stacks, totals = loop() if unguarded else _only_if(needed, loop, state)
+
+    def joined(stack: tf.Tensor) -> tf.Tensor:
+        row_shape = [size(stack, axis) for axis in range(2, stack.shape.rank)]
+        return tf.reshape(stack, [blocks * rows, *row_shape])[:total]
+
+    return [joined(stack) for stack in stacks], totals

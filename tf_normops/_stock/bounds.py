@@ -1,0 +1,43 @@
+"""Lets the stock forms take a batch whose size depends on data, as after tf.boolean_mask.
+
+XLA keeps such a batch in a buffer as large as its *bound*, and cannot size blocks or loops by it.
+So a stock form works on the whole buffer, with rows that change nothing in the unused part, as the
+kernels do (cc/xla/lowering.cc). It then slices its results.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_normops._runtime.private_api import tracing_for_xla, unrecorded, whole_buffer, with_gradient
+from tf_normops._tensors import most, size
+
+
+def size_may_depend_on_data(tensor: tf.Tensor) -> bool:
+    return tensor.shape[0] is None and tracing_for_xla()
+
+
+def at_bound(tensor: tf.Tensor, filler: Any = None) -> tf.Tensor:
+    """With `filler` in the unused rows. Without one, they may hold anything.
+
+    An empty batch gets one such row, since XLA compiles even a loop that runs no turn, and refuses
+    to pick or put rows in an empty tensor.
+    """
+    if tensor.shape[0] or not tracing_for_xla():
+        return tensor
+    count, later_axes = size(tensor), tensor.shape.rank - 1
+    with unrecorded():
+        whole = whole_buffer(tensor)
+        whole = tf.pad(whole, [[0, most(1 - size(whole), 0)]] + [[0, 0]] * later_axes)
+    if tensor.dtype.is_floating:
+        (whole,) = with_gradient([whole], [tensor], lambda dwhole: [dwhole[:count]])
+    if filler is None:
+        return whole
+    used = tf.reshape(tf.range(size(whole)) < count, [-1] + [1] * later_axes)
+    return tf.where(used, whole, tf.constant(filler, tensor.dtype))
+
+
+def as_many_as(results: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """The results of `rows` alone, without those of any rows that were added to them."""
+    known = rows.shape[0] is not None and results.shape[0] == rows.shape[0]
+    return results if known else results[: size(rows)]

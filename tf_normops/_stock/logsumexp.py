@@ -1,0 +1,210 @@
+"""The logarithms of a softmax's denominators in stock ops, a block of rows at a time.
+
+A logsumexp is kept as two numbers, the *peak* of its logits and the *total* of exp(logit - peak).
+Their sum would round the total away beside a large peak, and the gradient needs it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.private_api import opaque, tracing_for_xla, unrecorded, with_gradient
+from tf_normops._stock.blocks import Block, over_blocks
+from tf_normops._stock.bounds import as_many_as, at_bound
+from tf_normops._tensors import Tensors, most, size, with_shape
+
+# The logits of a block; more only where y itself is larger than that. A CPU wants them in its
+# cache. A GPU wants few launches, and three blocks of this size fit in a gigabyte.
+_BLOCK_LOGITS = {"CPU": 2**22, "GPU": 2**26}
+# Up to so many logits, all of them are simply kept for the gradient.
+_FEW_LOGITS = 2**22
+# The exponential of a logit up to this size fits float32, and so does a sum of 2^31 of those.
+_LARGEST_WITHOUT_PEAK = 65
+
+
+class Pairs(NamedTuple):
+    """The logit of a pair is x[i] · y[j], and the pair is left out if its ids are equal."""
+
+    x: tf.Tensor
+    y: tf.Tensor
+    bias: tf.Tensor  # for each row of y; it is added to the logits in the rows' sums only
+    x_ids: tf.Tensor
+    y_ids: tf.Tensor
+    row_mask: tf.Tensor | None  # the rows that are in the columns' sums; None for no such sums
+
+
+class Hints(NamedTuple):
+    """What a loss knows of its logits, by which a large call saves passes over them."""
+
+    matmul_dtype: tf.DType | None = None  # a 16-bit type that points and logits may be rounded to
+    largest_logit: float = math.inf  # in size, with its bias, unless that is -inf
+
+
+def _peak(logits: tf.Tensor, axis: int) -> tf.Tensor:
+    """It is finite even where all logits are -inf, so that subtracting it makes no NaN."""
+    return tf.stop_gradient(tf.maximum(tf.reduce_max(logits, axis), logits.dtype.min))
+
+
+def _peak_and_total(logits: tf.Tensor, axis: int) -> Tensors:
+    peak = _peak(logits, axis)
+    return [peak, tf.reduce_sum(tf.exp(logits - tf.expand_dims(peak, axis)), axis)]
+
+
+def _log(peak: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    empty = tf.equal(total, 0)
+    return tf.where(
+        empty,
+        tf.constant(-math.inf, peak.dtype),
+        peak + tf.math.log(tf.where(empty, tf.ones([], peak.dtype), total)),
+    )
+
+
+def safe_logsumexp(logits: tf.Tensor, axis: int) -> tf.Tensor:
+    """Unlike TensorFlow's, its gradient is 0 and not NaN where all logits are -inf."""
+    return _log(*_peak_and_total(logits, axis))
+
+
+def _masked(logits: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    return tf.where(keep, logits, tf.constant(-math.inf, logits.dtype))
+
+
+def _logits(x: tf.Tensor, y: tf.Tensor, x_ids: tf.Tensor, pairs: Pairs) -> tf.Tensor:
+    products = tf.cast(tf.matmul(x, y, transpose_b=True), pairs.x.dtype)
+    return _masked(products, tf.not_equal(tf.expand_dims(x_ids, 1), pairs.y_ids))
+
+
+def logsumexps(pairs: Pairs, hints: Hints) -> Tensors:
+    """That of each row, and that of each column. The second is empty without a row mask."""
+    rows, columns = pairs.x.shape[0], pairs.y.shape[0]
+    known = rows is not None and columns is not None
+    if not known or rows * columns > _FEW_LOGITS:
+        by_row, by_column = _InBlocks(_padded(pairs), hints).results()
+        by_column = by_column if pairs.row_mask is None else as_many_as(by_column, pairs.y)
+        return [as_many_as(by_row, pairs.x), by_column]
+    logits, by_column = _logits(pairs.x, pairs.y, pairs.x_ids, pairs), tf.zeros([0], pairs.x.dtype)
+    if pairs.row_mask is not None:
+        by_column = safe_logsumexp(_masked(logits, pairs.row_mask[:, None]), 0)
+    return [safe_logsumexp(logits + pairs.bias, 1), by_column]
+
+
+def _padded(pairs: Pairs) -> Pairs:
+    """With the rows that XLA wants added. They are in no sum whose result is kept."""
+    fillers = Pairs(x=0, y=0, bias=-math.inf, x_ids=None, y_ids=None, row_mask=False)
+    parts: list[Any] = [
+        None if part is None else at_bound(part, filler)
+        for part, filler in zip(pairs, fillers, strict=True)
+    ]
+    pairs = Pairs(*parts)
+    # A GPU's matmuls tile a multiple of 256. Padding here is merged with whatever makes y, where
+    # XLA's own would copy y and the logits.
+    missing = -(pairs.y.shape[0] or 0) % 256
+    if not missing or targets_cpu() or not tracing_for_xla():
+        return pairs
+    return pairs._replace(
+        y=tf.pad(pairs.y, [[0, missing], [0, 0]]),
+        bias=tf.pad(pairs.bias, [[0, missing]], constant_values=-math.inf),
+        y_ids=tf.pad(pairs.y_ids, [[0, missing]]),
+    )
+
+
+class _InBlocks:
+    """Keeps no logits, and computes them again for the gradient."""
+
+    def __init__(self, pairs: Pairs, hints: Hints) -> None:
+        # XLA would otherwise store constant ids in its program once for each use.
+        self._pairs = pairs._replace(x_ids=opaque(pairs.x_ids), y_ids=opaque(pairs.y_ids))
+        self._dtype = pairs.x.dtype
+        self._matmul_dtype = hints.matmul_dtype or self._dtype
+        self._needs_peaks = hints.largest_logit > _LARGEST_WITHOUT_PEAK
+        budget = _BLOCK_LOGITS["CPU" if targets_cpu() else "GPU"]
+        self._block_rows = most(budget // most(size(pairs.y), 1), most(size(pairs.y, 1), 1))
+        with unrecorded():
+            sums = self._sums()
+        # Each is for the rows, and then for the columns if there is a row mask.
+        self._peaks, self._totals = [tf.stop_gradient(peak) for peak in sums[::2]], sums[1::2]
+
+    def results(self) -> Tensors:
+        """The peaks count as constants, so only the totals need a gradient."""
+        pairs = self._pairs
+        totals = with_gradient(self._totals, [pairs.x, pairs.y, pairs.bias], self._gradient)
+        logs = [_log(peak, total) for peak, total in zip(self._peaks, totals, strict=True)]
+        return logs if pairs.row_mask is not None else [*logs, tf.zeros([0], self._dtype)]
+
+    def _operands(self) -> Tensors:
+        return [tf.cast(side, self._matmul_dtype) for side in self._pairs[:2]]
+
+    def _in_columns(self, logits: tf.Tensor, block: Block) -> tf.Tensor:
+        mask = block.fill_repeats(block.take(self._pairs.row_mask), False)
+        return _masked(logits, mask[:, None])
+
+    def _peak_and_total(self, logits: tf.Tensor, axis: int) -> Tensors:
+        if self._needs_peaks:
+            return _peak_and_total(logits, axis)
+        # The sum's own logarithm stands in for the peak, which saves a pass over the logits.
+        total = tf.reduce_sum(tf.exp(logits), axis)
+        peak = tf.stop_gradient(tf.math.log(tf.maximum(total, math.exp(-_LARGEST_WITHOUT_PEAK))))
+        return [peak, total * tf.exp(-peak)]
+
+    def _sums(self) -> Tensors:
+        """The rows' peaks and totals, and then the columns'."""
+        pairs, (x, y) = self._pairs, self._operands()
+
+        def step(block: Block, columns: Tensors) -> tuple[Tensors, Tensors]:
+            logits = _logits(block.take(x), y, block.take(pairs.x_ids), pairs)
+            if pairs.row_mask is not None:
+                columns = _merged(columns, self._peak_and_total(self._in_columns(logits, block), 0))
+            return self._peak_and_total(logits + pairs.bias, 1), columns
+
+        rows, columns = over_blocks(step, size(x), self._block_rows)
+        return [*(with_shape(part, x.shape[:1]) for part in rows), *columns]
+
+    def _gradient(self, *upstream: Any) -> Tensors:
+        """A logit's gradient is exp(logit - peak) times that of its total."""
+        pairs, (x, y) = self._pairs, self._operands()
+        dtotals = [with_shape(tf.convert_to_tensor(item), [None]) for item in upstream]
+        unit = self._gradient_unit(dtotals)
+        if unit is not None:
+            dtotals = [dtotal / unit for dtotal in dtotals]
+
+        def step(block: Block, before: Tensors) -> tuple[Tensors, Tensors]:
+            rows = block.take(x)
+            logits = _logits(rows, y, block.take(pairs.x_ids), pairs)
+            drows = block.fill_repeats(block.take(dtotals[0]), 0)
+            peaks = tf.expand_dims(block.take(self._peaks[0]), 1)
+            weights = tf.exp(logits + pairs.bias - peaks) * tf.expand_dims(drows, 1)
+            dbias = tf.reduce_sum(weights, 0)
+            if pairs.row_mask is not None:
+                weights += tf.exp(self._in_columns(logits, block) - self._peaks[1]) * dtotals[1]
+            weights = tf.cast(weights, self._matmul_dtype)
+            dx, dy = weights @ y, tf.matmul(weights, rows, transpose_a=True)
+            sums = [tf.cast(dy, self._dtype), dbias]
+            if before:
+                sums = [old + new for old, new in zip(before, sums, strict=True)]
+            return [tf.cast(dx, self._dtype)], sums
+
+        (dx,), sums = over_blocks(step, size(x), self._block_rows, differentiable=True)
+        gradients = [with_shape(dx, x.shape), *sums]
+        return gradients if unit is None else [gradient * unit for gradient in gradients]
+
+    def _gradient_unit(self, dtotals: Tensors) -> tf.Tensor | None:
+        """In float16 the weights of a mean would underflow, so they are taken in this unit.
+
+        It is the smallest in which no sum of weighted points can overflow, given that no row of y
+        is longer than 1.
+        """
+        if self._matmul_dtype != tf.float16:
+            return None
+        totals = zip(dtotals, self._totals, strict=True)
+        weight = tf.add_n([tf.reduce_sum(tf.abs(dtotal) * total) for dtotal, total in totals])
+        largest = tf.maximum(tf.reduce_max(tf.abs(self._pairs.x)), 1)
+        return tf.stop_gradient(tf.maximum(weight * largest / 2**15, 1e-30))
+
+
+def _merged(one: Tensors, other: Tensors) -> Tensors:
+    """The peak and the total of two parts of a sum. The first may not exist yet."""
+    if not one:
+        return other
+    peak = tf.maximum(one[0], other[0])
+    return [peak, one[1] * tf.exp(one[0] - peak) + other[1] * tf.exp(other[0] - peak)]

@@ -1,0 +1,91 @@
+"""The mining losses in stock ops, on a stored matrix of distances.
+
+Each sample in turn is an *anchor*. Its *positives* are the others of its class, and the rest are
+its *negatives*. A rule gives each anchor the sum of its terms, and says what their total is divided
+by.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._stock.bounds import at_bound
+from tf_normops._stock.semihard import semihard_slopes
+from tf_normops._tensors import Tensors, in_compute_type
+
+# From points in the compute type to the matrix of their distances.
+Measure = Callable[[tf.Tensor], tf.Tensor]
+
+
+class _Pairs(NamedTuple):
+    distances: tf.Tensor
+    positive: tf.Tensor
+    negative: tf.Tensor
+    margin: tf.Tensor
+    anchors: tf.Tensor  # how many are present
+    positive_pairs: tf.Tensor  # in both orders
+
+
+def _semihard(pairs: _Pairs) -> tuple[tf.Tensor, tf.Tensor]:
+    slopes = semihard_slopes(pairs.distances, pairs.positive, pairs.negative, pairs.margin)
+    gaps = tf.reduce_sum(tf.math.multiply_no_nan(pairs.distances, slopes), 1)
+    return gaps + pairs.margin * tf.reduce_sum(tf.nn.relu(slopes), 1), pairs.positive_pairs
+
+
+def _hardest_gaps(pairs: _Pairs) -> tf.Tensor:
+    distances = pairs.distances
+    farthest = tf.reduce_max(tf.where(pairs.positive, distances, 0), 1)
+    return farthest - tf.reduce_min(tf.where(pairs.negative, distances, distances.dtype.max), 1)
+
+
+def _lifted(pairs: _Pairs) -> tuple[tf.Tensor, tf.Tensor]:
+    distances = pairs.distances
+    exponents = tf.where(pairs.negative, -distances, distances.dtype.min)
+    crowding = pairs.margin + tf.reduce_logsumexp(exponents, 1)
+    both = crowding + tf.nn.softplus(crowding[:, None] - crowding)  # log(exp(a) + exp(b))
+    excess = tf.nn.relu(tf.where(pairs.positive, distances + both, 0))
+    return tf.reduce_sum(tf.square(excess), 1), 2 * pairs.positive_pairs
+
+
+_RULES: dict[str, Callable[[_Pairs], tuple[tf.Tensor, tf.Tensor]]] = {
+    "semihard": _semihard,
+    "hard": lambda pairs: (tf.nn.relu(_hardest_gaps(pairs) + pairs.margin), pairs.anchors),
+    "soft_hard": lambda pairs: (tf.nn.softplus(_hardest_gaps(pairs)), pairs.anchors),
+    "lifted": _lifted,
+}
+
+
+def batch_at_bound(embeddings: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> Tensors:
+    """The added samples have weight 0, and so are absent."""
+    return at_bound(embeddings), at_bound(labels), at_bound(weights, 0)
+
+
+def mine_matrix(
+    embeddings: tf.Tensor,
+    labels: tf.Tensor,
+    weights: tf.Tensor,
+    margin: tf.Tensor,
+    rule: str,
+    measure: Measure,
+) -> tf.Tensor:
+    embeddings, labels, weights = batch_at_bound(embeddings, labels, weights)
+    dtype, present = weights.dtype, tf.not_equal(weights, 0)
+    # An absent sample may hold anything, and must not spoil the others' gradients.
+    distances = measure(tf.where(present[:, None], in_compute_type(embeddings), tf.ones([], dtype)))
+    same = tf.equal(labels[:, None], labels)
+    # The reshape keeps sizes that are known only at run time from broadcasting silently.
+    distances = tf.reshape(tf.cast(distances, dtype), tf.shape(same))
+    position = tf.range(tf.size(labels))
+    positive = same & tf.not_equal(position[:, None], position) & present[:, None] & present
+    anchors, positive_pairs = tf.math.count_nonzero(present), tf.math.count_nonzero(positive)
+    pairs = _Pairs(distances, positive, ~same & present, margin, anchors, positive_pairs)
+
+    terms, count = _RULES[rule](pairs)
+    has_triplets = (positive_pairs > 0) & (positive_pairs < anchors * (anchors - 1))
+    total = tf.reduce_sum(weights * tf.where(present & has_triplets, terms, 0))
+    # Mining passes over a NaN, which must still show.
+    spoiled = tf.reduce_any(tf.reduce_any(tf.math.is_nan(distances) & present, 1) & present)
+    nan_or_zero = tf.where(spoiled, tf.constant(math.nan, dtype), 0)
+    return total / tf.cast(tf.maximum(count, 1), dtype) + nan_or_zero

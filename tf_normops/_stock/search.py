@@ -1,0 +1,296 @@
+"""Exact search in stock ops, at about the cost of a matmul.
+
+A matmul estimates each key's similarity (see similarity.py). The best few, the *shortlist*, are
+measured exactly and ranked. That is the answer if the k-th of them beats the shortlist's last
+estimate by more than the error, since no other key can then be as good. Such a query is *certain*.
+
+The others are searched again. On a GPU, whose matmul has few digits, that is first by a finer
+estimate. A query that is still uncertain is measured exactly against every key.
+
+Outside XLA it uses only ops that ONNX and LiteRT have. Every shape is one that XLA can work out.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.private_api import opaque, tracing_for_xla
+from tf_normops._stock.blocks import Block, loop_if_needed, over_blocks
+from tf_normops._stock.bounds import as_many_as, at_bound
+from tf_normops._stock.metrics import between_rows
+from tf_normops._stock.similarity import (
+    SPLIT_ERROR,
+    TF32_ERROR,
+    Similarity,
+    key_squares,
+    least_square,
+    split_matmul,
+    summation_error,
+)
+from tf_normops._tensors import Tensors, ceil_div, in_compute_type, least, most, size, with_shape
+
+# The elements of the largest tensor for a block of queries. On a GPU each block reads all the keys
+# again, so blocks are as large as a gigabyte allows.
+_BLOCK_ELEMENTS = {"CPU": 2**24, "GPU": 3 * 2**26}
+# The finer estimate takes so many queries at once, and makes a few tensors of so many elements.
+_FINE_QUERIES, _FINE_ELEMENTS = 256, 2**24
+# A long row is searched in runs of so many keys. Any other number of keys costs a padded copy.
+RUN_LENGTH = 32
+
+
+class Queries(NamedTuple):
+    points: tf.Tensor
+    exclude: tf.Tensor | None  # for each query, the ids that it must not be given
+    own: tf.Tensor | None  # for each query, one index that it must not be given
+
+    def take(self, rows: Callable[[tf.Tensor], tf.Tensor]) -> "Queries":
+        return Queries(*(None if part is None else rows(part) for part in self))
+
+
+class _Shortlist(NamedTuple):
+    similarity: Similarity
+    estimates: tf.Tensor
+    indices: tf.Tensor
+
+
+def _matmul(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(queries, keys, transpose_b=True)
+
+
+class _TopK:
+    """Finds the largest k of each row of so many `columns`.
+
+    They all lie in the k *runs* of adjacent columns that have the largest maxima. A maximum is much
+    cheaper than a top-k, so only those runs are searched. That gains nothing in a short row, whose
+    runs are therefore single columns.
+    """
+
+    def __init__(self, columns: Any, k: Any) -> None:
+        self._k = k
+        is_long = least(columns // (2 * RUN_LENGTH * most(k, 1)), 1)
+        self._run_length = 1 + is_long * (RUN_LENGTH - 1)
+        self._runs = most(ceil_div(columns, self._run_length), k)
+        self.missing_columns = self._runs * self._run_length - columns
+
+    def __call__(self, values: tf.Tensor) -> Tensors:
+        """The values and their columns, with -inf where there are too few."""
+        padding = [[0, 0], [0, self.missing_columns]]
+        return self.of_whole_runs(tf.pad(values, padding, constant_values=-math.inf))
+
+    def of_whole_runs(self, values: tf.Tensor) -> Tensors:
+        """The same, for values that have the `missing_columns` already."""
+        rows, k, length = size(values), self._k, self._run_length
+        by_run = tf.reshape(values, [rows, self._runs, length])
+        best_runs = tf.math.top_k(tf.reduce_max(by_run, 2), k).indices
+        near = tf.reshape(tf.gather(by_run, best_runs, batch_dims=1), [rows, k * length])
+        largest, places = tf.math.top_k(near, k)
+        return largest, tf.gather(
+            best_runs, places // length, batch_dims=1
+        ) * length + places % length
+
+
+class ShortlistSearch:
+    """Among the first `count` keys. `ids` and `squares` are optional."""
+
+    def __init__(
+        self,
+        keys: tf.Tensor,
+        count: tf.Tensor,
+        ids: tf.Tensor | None,
+        squares: tf.Tensor | None,
+        k: Any,
+        metric: str,
+    ) -> None:
+        self._keys = keys = in_compute_type(at_bound(tf.stop_gradient(keys)))
+        self._count, self._ids, self._k, self._metric = tf.cast(count, tf.int32), ids, k, metric
+        self._squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
+        self._longest = tf.sqrt(tf.reduce_max(self._squares) + least_square(keys))
+        self._all_finite = tf.reduce_sum(self._squares) < math.inf
+        self._positions = _positions(keys)
+        self._valid = self._positions < self._count
+        self._device = "CPU" if targets_cpu() else "GPU"
+        self._in_tf32 = self._device == "GPU" and keys.dtype == tf.float32
+        # XLA has the matmul itself round its results, which halves the traffic that bounds it.
+        self._in_float16 = self._in_tf32 and tracing_for_xla()
+
+    def indices(self, given: Queries) -> tf.Tensor:
+        """`(N, k)`, in int32, and -1 where a place cannot be filled."""
+        points = in_compute_type(tf.stop_gradient(given.points))
+        queries = given._replace(points=points).take(at_bound)
+        by_matmul = self._first_search(self._shortlist_length(queries))
+        (found, certain), _ = over_blocks(
+            lambda block, _: (by_matmul(queries.take(block.take)), []),
+            size(queries.points),
+            self._block_queries(queries),
+        )
+        if self._in_tf32:
+            rows = least(size(queries.points), _FINE_QUERIES)
+            found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
+        found, _ = _search_again(self._by_differences, 1, queries, found, certain)
+        return with_shape(
+            as_many_as(found, given.points),
+            [given.points.shape[0], self._k if isinstance(self._k, int) else None],
+        )
+
+    def _shortlist_length(self, queries: Queries) -> Any:
+        """The larger the error, the longer it must be for its last key to be clearly worse."""
+        spare = self._k + 44 if self._in_tf32 else self._k // 4 + 6
+        return self._k + spare + (0 if queries.exclude is None else size(queries.exclude, 1))
+
+    def _block_queries(self, queries: Queries) -> Any:
+        excluded = 0 if queries.exclude is None else size(queries.exclude, 1)
+        for_each_listed = most(size(self._keys, 1) + excluded, RUN_LENGTH)
+        widest = most(size(self._keys), self._shortlist_length(queries) * for_each_listed * 2)
+        return most(_BLOCK_ELEMENTS[self._device] * (2 if self._in_float16 else 1) // widest, 1)
+
+    def _first_search(self, length: Any) -> Callable[[Queries], Tensors]:
+        """`_by_matmul`, with the keys made ready for shortlists of this length."""
+        top_k, columns = _TopK(size(self._keys), length), [self._keys, self._squares, self._valid]
+        if tracing_for_xla():  # which pads the estimates without copying them
+            return functools.partial(self._by_matmul, columns, top_k)
+        # Other runtimes would copy them, even to add nothing, but pad constant keys beforehand.
+        padding = [[0, top_k.missing_columns], [0, 0]]
+        keys, squares = tf.pad(self._keys, padding), tf.pad(self._squares, padding[:1])
+        columns = [keys, squares, tf.range(size(keys)) < self._count]
+        return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
+
+    def _by_matmul(
+        self, columns: Tensors, top_k: Callable[[tf.Tensor], Tensors], queries: Queries
+    ) -> Tensors:
+        """`columns` holds the keys, their squares, and which of them are valid."""
+        similarity, rounding = Similarity(queries.points, self._metric, self._longest), 0.0
+        if self._in_float16:
+            unit = similarity.largest() / 2**15
+            estimates = tf.cast(similarity.estimates(_matmul, *columns, unit=unit), tf.float16)
+            estimates, indices = top_k(estimates)
+            estimates = tf.cast(estimates, tf.float32) * unit
+            # The second term is for a result so small that float16 flushes it to 0.
+            rounding = tf.abs(tf.reduce_min(estimates, 1, keepdims=True)) / 2**10 + unit / 2**14
+        else:
+            estimates, indices = top_k(similarity.estimates(_matmul, *columns))
+        shortlist = _Shortlist(similarity, estimates, indices)
+        return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0, rounding)
+
+    def _by_split_matmul(self, queries: Queries) -> Tensors:
+        """It copies the keys, and so takes them a block at a time."""
+        length = self._shortlist_length(queries)
+        # For a distance the origin moves to a key, in case all points are far from it.
+        centre = self._keys[:1] if "euclidean" in self._metric else tf.zeros([], self._keys.dtype)
+        longest = self._longest * (2 if "euclidean" in self._metric else 1)
+        similarity = Similarity(queries.points - centre, self._metric, longest)
+
+        def step(block: Block, best: Tensors) -> tuple[Tensors, Tensors]:
+            keys = block.take(self._keys) - centre
+            valid = block.fill_repeats(block.indices() < self._count, False)
+            squares = key_squares(keys, self._metric)
+            estimates, columns = _TopK(block.rows, length)(
+                similarity.estimates(split_matmul, keys, squares, valid)
+            )
+            indices = tf.where(columns < block.rows, block.first + columns, self._count)
+            if best:
+                estimates, order = tf.math.top_k(tf.concat([best[0], estimates], 1), length)
+                indices = tf.gather(tf.concat([best[1], indices], 1), order, batch_dims=1)
+            return [], [estimates, indices]
+
+        block_keys = most(_FINE_ELEMENTS // most(3 * size(self._keys, 1), _FINE_QUERIES), 1)
+        _, best = over_blocks(step, size(self._keys), block_keys)
+        # The sum has three terms for each coordinate, and tensor cores may truncate it.
+        error = SPLIT_ERROR + 5 * summation_error(self._keys)
+        return self._verified(queries, _Shortlist(similarity, *best), error)
+
+    def _by_differences(self, query: Queries) -> Tensors:
+        distances = between_rows(query.points, self._keys, self._metric)[None]
+        # Places past the last key are added, since k may be more than there are keys.
+        distances = tf.pad(distances, [[0, 0], [0, self._k]])
+        indices = tf.pad(self._positions, [[0, self._k]], constant_values=self._count)[None]
+        return self._ranked(query, distances, indices)[0], tf.ones([1], tf.int32)
+
+    def _verified(
+        self, queries: Queries, shortlist: _Shortlist, product_error: Any, rounding: Any = 0.0
+    ) -> Tensors:
+        """The best keys of the shortlist, and for each query 1 if it is certain and otherwise 0."""
+        similarity, estimates, indices = shortlist
+        # If this were a slice of the top-k, XLA would sort whole rows.
+        last_estimate = tf.reduce_min(estimates, 1, keepdims=True)
+        # The shortlist is put in the order of the keys, so that a tie goes to the lower index.
+        order = tf.math.top_k(-indices, size(indices, 1)).indices
+        estimates, indices = (tf.gather(t, order, batch_dims=1) for t in (estimates, indices))
+        keys = tf.gather(self._keys, tf.minimum(indices, size(self._keys) - 1))
+        distances = between_rows(queries.points[:, None], keys, self._metric)
+        found, order = self._ranked(queries, distances, indices)
+        worst = tf.gather(distances, order[:, -1:], batch_dims=1)
+
+        error = summation_error(self._keys) * similarity.size_of_terms(worst) + least_square(
+            self._keys
+        )
+        error += product_error * similarity.product_size(worst) + rounding
+        # A matmul with even fewer digits, such as a TPU's, breaks that bound. The shortlist shows
+        # how large its errors are.
+        seen = tf.reduce_max(tf.abs(estimates - similarity.exact(distances)), 1, keepdims=True)
+        beaten = (last_estimate + tf.maximum(error, 4 * seen) < similarity.exact(worst))[:, 0]
+        if self._metric in ("cosine", "dot"):
+            # A zero query ties with every key, and so its shortlist holds the first ones.
+            beaten |= tf.reduce_max(tf.abs(queries.points), 1) <= 0
+        listed = tf.reduce_sum(tf.cast(indices < self._count, tf.int32), 1)
+        certain = (self._all_finite & beaten & (found[:, -1] >= 0)) | (listed >= self._count)
+        return found, tf.cast(certain, tf.int32)
+
+    def _ranked(self, queries: Queries, distances: tf.Tensor, indices: tf.Tensor) -> Tensors:
+        """The best k of these keys, and their columns: NaN after all others, and -1 after those."""
+        valid = indices < self._count
+        if queries.own is not None:
+            valid &= tf.not_equal(indices, queries.own[:, None])
+        if queries.exclude is not None:
+            ids = tf.cast(indices, tf.int64)
+            if self._ids is not None:
+                ids = tf.gather(self._ids, tf.minimum(indices, size(self._keys) - 1))
+            valid &= ~tf.reduce_any(tf.equal(ids[:, :, None], queries.exclude[:, None]), 2)
+        # The lowest numbers are kept free to rank an infinite distance, then NaN, then no key.
+        lowest = distances.dtype.min
+        merit = tf.maximum(distances if self._metric == "dot" else -distances, lowest * 0.999999)
+        merit = tf.where(valid, tf.where(tf.equal(distances, distances), merit, lowest), -math.inf)
+        order = tf.math.top_k(merit, self._k).indices
+        return tf.gather(tf.where(valid, indices, -1), order, batch_dims=1), order
+
+
+def _positions(rows: tf.Tensor) -> tf.Tensor:
+    """0, 1, ... for each row. XLA would store a tf.range in its program, which would then grow."""
+    if not tracing_for_xla():
+        return tf.range(size(rows))
+    return tf.cumsum(opaque(tf.ones([size(rows)], tf.int32)), exclusive=True)
+
+
+def _search_again(
+    search: Callable[[Queries], Tensors],
+    rows: Any,
+    queries: Queries,
+    found: tf.Tensor,
+    certain: tf.Tensor,
+) -> Tensors:
+    """Gives each uncertain query to `search` once, so many rows at a time."""
+
+    def one_turn(results: Tensors, waiting: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        picked, chosen = tf.math.top_k(waiting, rows)
+        again = search(queries.take(lambda part: tf.gather(part, chosen)))
+        # Certain queries fill the turn where too few are waiting, and they keep their results.
+        old_found, old_certain = (tf.gather(result, chosen) for result in results)
+        updates = [
+            tf.where(picked[:, None] > 0, again[0], old_found),
+            tf.maximum(again[1], old_certain),
+            tf.zeros_like(picked),
+        ]
+        *results, waiting = (
+            with_shape(tf.tensor_scatter_nd_update(old, chosen[:, None], new), old.shape)
+            for old, new in zip([*results, waiting], updates, strict=True)
+        )
+        return results, waiting
+
+    start = [found, certain], 1 - certain
+    results: Tensors = loop_if_needed(
+        lambda _, waiting: tf.reduce_sum(waiting) > 0, one_turn, start
+    )
+    return results

@@ -1,0 +1,126 @@
+"""Estimates by a matmul how good each key is for a query, and bounds the error of that.
+
+A key's *similarity* is higher the better the key is: the product itself for "dot", the cosine, or
+q·k - |k|²/2 for the Euclidean metrics. It is always a product, times a gain, plus a bias.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops._runtime.private_api import opaque
+from tf_normops._stock.normalize import direction_and_length
+from tf_normops._tensors import in_compute_type, size
+
+# TF32 keeps 11 bits of each operand. Even if it cuts the rest off, and does not round, a product is
+# off by at most this share.
+TF32_ERROR = 2.0**-9
+# The same for split_matmul, which has two products with a part of at most 2^-8 of a point.
+SPLIT_ERROR = 2 * 2.0**-8 * TF32_ERROR
+
+
+def least_square(points: tf.Tensor) -> float:
+    """Underflow cannot have hurt a sum of squares from here up, at any length below 2^30."""
+    limits = np.finfo(points.dtype.as_numpy_dtype)
+    return float(limits.tiny / limits.eps * 2**30)
+
+
+def lengths(points: tf.Tensor) -> tf.Tensor:
+    """Of the rows. They are never less than the truth, even if a square has underflowed."""
+    return tf.sqrt(tf.reduce_sum(points * points, 1) + least_square(points))
+
+
+def key_squares(keys: tf.Tensor, metric: str) -> tf.Tensor:
+    """Their squared lengths; NaN for one whose similarity could not be trusted."""
+    keys = in_compute_type(keys)
+    squares = tf.reduce_sum(keys * keys, 1)
+    if metric != "cosine":
+        return squares
+    underflows = (squares < least_square(keys)) & (tf.reduce_max(tf.abs(keys), 1) > 0)
+    return tf.where(underflows, tf.constant(math.nan, keys.dtype), squares)
+
+
+def summation_error(points: tf.Tensor) -> Any:
+    """Of a sum over the coordinates, as a share of the sizes of its terms."""
+    rounding = float(np.finfo(points.dtype.as_numpy_dtype).eps / 2)
+    return tf.cast(size(points, 1) + 16, points.dtype) * rounding
+
+
+def split_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """x times y transposed, with nearly all the digits of float32 even under TF32.
+
+    Each point is split into a *coarse* part of 8 bits, which any matmul holds exactly, and a *fine*
+    rest. Only the small products with a fine part lose digits.
+    """
+
+    def split(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        coarse = tf.cast(opaque(tf.cast(points, tf.bfloat16)), points.dtype)
+        return coarse, points - coarse
+
+    x_coarse, x_fine = parts = split(x)
+    y_coarse, y_fine = parts if y is x else split(y)
+    left, right = tf.concat([x_fine, x_coarse, x_coarse], 1), tf.concat([y, y_fine, y_coarse], 1)
+    return tf.matmul(left, right, transpose_b=True)
+
+
+class Similarity:
+    """Of a block of queries, by one metric. For the Euclidean ones, they may have been moved."""
+
+    def __init__(self, queries: tf.Tensor, metric: str, longest_key: tf.Tensor) -> None:
+        self._metric, self._longest_key = metric, longest_key
+        self._operand = direction_and_length(queries)[0] if metric == "cosine" else queries
+        self._lengths = lengths(queries)[:, None]
+
+    def estimates(
+        self,
+        matmul: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+        keys: tf.Tensor,
+        squares: tf.Tensor,
+        valid: tf.Tensor,
+        *,
+        unit: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        """In multiples of `unit`, if there is one. A key that is not `valid` gets -inf."""
+        operand = self._operand
+        bias = tf.zeros_like(squares) if self._metric in ("cosine", "dot") else squares * -0.5
+        if unit is not None:
+            operand, bias = operand / unit, bias / unit
+        # XLA lets a matmul apply a gain and a bias itself only if those are finished vectors.
+        products = matmul(operand, keys)
+        if self._metric == "cosine":
+            products *= opaque(1 / tf.sqrt(tf.maximum(squares, least_square(squares))))
+        return tf.nn.bias_add(products, opaque(tf.where(valid, bias, -math.inf)))
+
+    def largest(self) -> tf.Tensor:
+        """No similarity of any finite query is larger in size."""
+        sizes = self.size_of_terms() + tf.zeros_like(self._lengths)
+        return tf.reduce_max(tf.where(sizes < math.inf, sizes, 0))
+
+    def exact(self, distances: tf.Tensor) -> tf.Tensor:
+        """The true similarity of keys at these distances."""
+        if self._metric in ("cosine", "dot"):
+            return distances if self._metric == "dot" else 1 - distances
+        reach = self._euclidean(distances)
+        return (self._lengths - reach) * (self._lengths + reach) / 2
+
+    def product_size(self, distances: tf.Tensor) -> Any:
+        """At most |q| |k|, times the gain, for a key that is as good as these distances."""
+        if self._metric in ("cosine", "dot"):
+            return self._lengths * self._longest_key if self._metric == "dot" else 1.0
+        return self._lengths * tf.minimum(
+            self._lengths + self._euclidean(distances), self._longest_key
+        )
+
+    def size_of_terms(self, distances: tf.Tensor | None = None) -> Any:
+        """At most that of all the terms of such a key's similarity; by default, of any key's."""
+        if self._metric in ("cosine", "dot"):
+            return self._lengths * self._longest_key if self._metric == "dot" else 4.0
+        # A key within d of the query is no longer than |q| + d.
+        key = self._longest_key if distances is None else self._lengths + self._euclidean(distances)
+        return (self._lengths + key) * (self._lengths + key) / 2
+
+    def _euclidean(self, distances: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(distances) if self._metric == "sqeuclidean" else distances

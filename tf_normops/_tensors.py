@@ -1,0 +1,64 @@
+"""Types, sizes and gradients of tensors. A size may or may not be known while tracing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+Tensors = Sequence[tf.Tensor]
+Gradients = list[tf.Tensor | None]
+
+COMPUTE_DTYPES = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float32,
+    tf.float64: tf.float64,
+}
+
+
+def in_compute_type(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, COMPUTE_DTYPES[x.dtype])
+
+
+def size(tensor: tf.Tensor, axis: int = 0) -> Any:
+    """An int if it is known while tracing, and otherwise a tensor."""
+    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+
+
+def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Tells the trace what is sure to hold. tf.ensure_shape would leave an op that LiteRT lacks."""
+    if not tensor.shape.is_subtype_of(tf.TensorShape(shape)):
+        tensor = tf.identity(tensor)
+        tensor.set_shape(shape)
+    return tensor
+
+
+def least(a: Any, b: Any) -> Any:
+    """Of two sizes. It stays an int if both are."""
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
+
+
+def most(a: Any, b: Any) -> Any:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + (b - 1)) // b
+
+
+def take_rows(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """tf.gather with a dense gradient, which the reshape brings about."""
+    return tf.gather(tf.reshape(table, tf.shape(table)), rows)
+
+
+def pull_back(function: Callable[..., Tensors], inputs: Tensors, upstream: Tensors) -> Gradients:
+    """The gradients of the float inputs, and None for the others."""
+    # The copies keep apart two inputs that are the same tensor.
+    inputs = [tf.identity(tensor) for tensor in inputs]
+    floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
+    with tf.GradientTape() as tape:
+        tape.watch(floats)
+        outputs = list(function(*inputs))
+    upstream = [tf.convert_to_tensor(gradient) for gradient in upstream[: len(outputs)]]
+    found = iter(tape.gradient(outputs, floats, upstream, unconnected_gradients="zero"))
+    return [next(found) if tensor.dtype.is_floating else None for tensor in inputs]
