@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PYTHONPATH := $(CURDIR)
 export BAZEL_FLAGS
 
-.PHONY: demo demo-triplet demo-two-tower test stress store bench gpu-check
+.PHONY: demo demo-triplet demo-two-tower test stress store bench bench-gpu-model gpu-check
 .PHONY: wheel dist test-dist test-install lint format build clean
 
 demo: build
@@ -39,18 +39,16 @@ store: build
 
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
-	$(BIN)/python -m benchmarks.cpu --csv build/timings.csv $(BENCH_FLAGS)
-	$(BIN)/python -m benchmarks.summary build/timings.csv build/speed.svg
-	$(BIN)/python -m benchmarks.limits
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.mining
-	$(BIN)/python -m benchmarks.softmax
-	$(BIN)/python -m benchmarks.pairwise
-	$(BIN)/python -m benchmarks.search
-	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.stock_forms
-	for name in limits mining softmax stock_forms; do \
+	$(BIN)/python -m benchmarks.normalization $(BENCH_FLAGS)
+	for name in mining softmax search serving stock_forms; do \
+		$(BIN)/python -m benchmarks.$$name || exit; done
+	for name in normalization_memory mining softmax stock_forms; do \
 		TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
+
+bench-gpu-model: export TF_CPP_MIN_LOG_LEVEL = 3
+bench-gpu-model: .venv/.ready
+	JAX_PYTHON=$$(PYTHONPATH=bazel $(BIN)/python -c 'import fetch; print(fetch.xla_gpu_compiler())') \
+		TF_NORMOPS_KERNELS=0 $(BIN)/python -m benchmarks.gpu_model
 
 # Runs in the caller's own Python, which needs NumPy, pytest and PyTorch.
 gpu-check:

@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 import tf_normops
-from benchmarks.pairwise_formulas import batch_hard, own_distances
-from benchmarks.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
-from benchmarks.table import Table, check_agreement, chosen
-from benchmarks.timing import Runner
+from benchmarks.common.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
+from benchmarks.common.table import Table, check_agreement, chosen
+from benchmarks.common.timing import Runner
 from tf_normops import losses
+from tf_normops._plain_lines import batch_hard, own_distances
 
 LOSSES = {
     "semi-hard": losses.triplet_semihard_loss,
@@ -88,26 +88,6 @@ def own_matrix() -> None:
             table.add(case, runners)
 
 
-def stock_form() -> None:
-    table = Table("As a GPU mines, by stock ops on our matrix; here on the CPU", "hard")
-    for rows in (1024, 4096):
-        if chosen(case := f"stock semi-hard, B = {rows}"):
-            labels, x, options = (
-                np.arange(rows) // 4,
-                unit_points(rows),
-                {"distance_metric": tf_normops.pairwise_distance},
-            )
-            names = {"ours": "semi-hard", "hard": "hard"}
-            table.add(
-                case,
-                {
-                    n: tf_step(partial(LOSSES[loss], **options), labels, x)
-                    for n, loss in names.items()
-                },
-                5,
-            )
-
-
 def fit_step(loss: object) -> Runner:
     """Fifty steps of a 64-128-32 perceptron."""
     layers = [
@@ -124,11 +104,10 @@ def fit_step(loss: object) -> Runner:
 def main() -> None:
     speed()
     own_matrix()
-    stock_form()
     if chosen("fit"):
         runners = {
             "ours": losses.TripletSemiHardLoss(),
-            "stock batch-hard": batch_hard,
+            "stock batch-hard": lambda labels, x: batch_hard(tf.reshape(labels, [-1]), x),
             "no loss": lambda _, x: x,
         }
         Table("50 steps of fit", *list(runners)[1:]).add(

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.table import Table, check_agreement, chosen  # isort: skip
+from benchmarks.common.table import Table, check_agreement, chosen  # isort: skip
 
 import faiss
 import numpy as np
@@ -10,9 +10,9 @@ import tensorflow as tf
 import torch
 
 import tf_normops
-from benchmarks.pairwise_formulas import expansion
-from benchmarks.real_data import DATASETS
-from benchmarks.timing import Runner
+from benchmarks.common.real_data import DATASETS
+from benchmarks.common.timing import Runner
+from tf_normops._plain_lines import squared_distances
 
 QUERIES = 1024
 
@@ -75,11 +75,29 @@ def searches(table: Table, name: str, points: np.ndarray, metric: str) -> None:
         table.add(case, runners | ({"our function": function} if rows == 1 else {}), 5)
 
 
+def awkward_data(points: np.ndarray) -> None:
+    """Data on which no bound rules a key out, beside the same search on data in random order."""
+    table = Table("Awkward data", "ordinary data")
+    queries, keys = points[:QUERIES], points[QUERIES:]
+    blanked = queries * (np.arange(QUERIES) % 2)[:, None].astype(np.float32)
+    drifting = keys + np.linspace(1, 0, len(keys), dtype=np.float32)[:, None] * keys.std() * 10
+    for case, metric, awkward in [
+        ("half of the queries zero, cosine", "cosine", (blanked, keys)),
+        ("half of the queries zero, dot", "dot", (blanked, keys)),
+        ("keys that drift towards the queries", "euclidean", (queries, drifting)),
+    ]:
+        if chosen(case):
+            search = tf.function(partial(tf_normops.nearest_neighbors, k=10, metric=metric))
+            ordinary = queries, np.random.default_rng(0).permutation(awkward[1])
+            inputs = {"ours": awkward, "ordinary data": ordinary}
+            table.add(case, {n: partial(search, *map(tf.constant, x)) for n, x in inputs.items()})
+
+
 def matrix(table: Table, case: str, points: np.ndarray) -> None:
     x, y = tf.constant(points[:2048]), tf.constant(points[2048:4096])
 
     def stock(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(expansion(x, y))
+        return tf.sqrt(squared_distances(x, y))
 
     functions = {
         "ours": tf.function(tf_normops.pairwise_distance),
@@ -97,6 +115,7 @@ def main() -> None:
     for name, points in data.items():
         for metric in ("euclidean", "cosine", "dot"):
             searches(table, name, points, metric)
+    awkward_data(data["glosses"])
     table = Table("2048 x 2048 distances", "stock graph", "stock XLA")
     for name, points in data.items():
         if chosen(case := f"{name}, matrix"):

@@ -12,11 +12,11 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import tf_normops
-from benchmarks.real_data import glosses, images
-from benchmarks.table import Table, chosen
-from benchmarks.timing import THREADS, Runner
+from benchmarks.common.real_data import glosses, images
+from benchmarks.common.table import Table, chosen
+from benchmarks.common.timing import THREADS, Runner
 
-QUERIES, K = 64, 10
+K = 10
 
 
 def saved_model(path: str, queries: np.ndarray) -> Runner:
@@ -56,14 +56,16 @@ def principal_components(points: np.ndarray, count: int) -> np.ndarray:
 
 
 def main() -> None:
-    table = Table(f"{QUERIES} queries through the exported layer", "plain", "our function")
-    for name, points in {
-        "Fashion-MNIST by PCA": principal_components(images(), 64),
-        "glosses": glosses(),
-    }.items():
-        queries, keys = points[:QUERIES], points[QUERIES:]
+    table = Table("Queries through the exported layer", "plain", "our function")
+    reduced = principal_components(images(), 64)
+    for name, points, rows in [
+        ("Fashion-MNIST by PCA", reduced[:20_256], 256),
+        ("Fashion-MNIST by PCA", reduced, 64),
+        ("glosses", glosses(), 64),
+    ]:
+        queries, keys = points[:rows], points[rows:]
         for runtime, load in RUNTIMES.items():
-            if not chosen(case := f"{name}, {len(keys)} x {keys.shape[1]}, {runtime}"):
+            if not chosen(case := f"{name}, {rows} in {len(keys)} x {keys.shape[1]}, {runtime}"):
                 continue
             runners = {}
             with tempfile.TemporaryDirectory() as folder, tf_normops.portable():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from benchmarks.table import Table, check_agreement, chosen  # isort: skip
+from benchmarks.common.table import Table, check_agreement, chosen  # isort: skip
 
 import numpy as np
 import tensorflow as tf
@@ -13,39 +13,19 @@ import torch
 from torch.nn import functional
 
 import tf_normops
-from benchmarks.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
+from benchmarks.common.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
 from tf_normops import losses
-
-cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
-
-
-def logits(x: tf.Tensor, y: tf.Tensor, scale: float) -> tf.Tensor:
-    return tf.matmul(
-        tf.math.l2_normalize(x, 1) * scale, tf.math.l2_normalize(y, 1), transpose_b=True
-    )
+from tf_normops._plain_lines import cross_entropy, info_nce, logits, supcon
 
 
 def torch_logits(x: Any, y: Any, scale: float) -> Any:
     return (functional.normalize(x) * scale) @ functional.normalize(y).T
 
 
-def info_nce(x: tf.Tensor, y: tf.Tensor, symmetric: bool) -> tf.Tensor:
-    z, right = logits(x, y, 1 / 0.07), tf.range(x.shape[0])
-    rows = cross_entropy(right, z)
-    return (rows + cross_entropy(right, tf.transpose(z))) / 2 if symmetric else rows
-
-
 def torch_info_nce(x: Any, y: Any, symmetric: bool) -> Any:
     z, right = torch_logits(x, y, 1 / 0.07), torch.arange(len(x))
     rows = functional.cross_entropy(z, right)
     return (rows + functional.cross_entropy(z.T, right)) / 2 if symmetric else rows
-
-
-def supcon(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    own = tf.range(x.shape[0])[:, None] == tf.range(x.shape[0])
-    positive = tf.cast((labels[:, None] == labels) & ~own, x.dtype)
-    targets = positive / tf.reduce_sum(positive, 1, keepdims=True)
-    return tf.nn.softmax_cross_entropy_with_logits(targets, tf.where(own, -1e9, logits(x, x, 10.0)))
 
 
 def torch_supcon(labels: Any, x: Any) -> Any:

@@ -4,18 +4,25 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from benchmarks.table import Table, check_agreement, chosen  # isort: skip
+from benchmarks.common.table import Table, check_agreement, chosen  # isort: skip
 
 import numpy as np
 import tensorflow as tf
 
 import tf_normops
 from benchmarks import softmax
-from benchmarks.pairwise_formulas import batch_hard, expansion, own_distances
-from benchmarks.real_data import glosses, images
-from benchmarks.steps import MEMORY_SHOWS, peak_growth
-from benchmarks.timing import Runner
+from benchmarks.common.real_data import glosses, images
+from benchmarks.common.steps import MEMORY_SHOWS, peak_growth
+from benchmarks.common.timing import Runner
 from tf_normops import losses
+from tf_normops._plain_lines import (
+    batch_hard,
+    info_nce,
+    lifted,
+    own_distances,
+    squared_distances,
+    supcon,
+)
 
 Function = Callable[..., tf.Tensor]
 Case = tuple[str, Function, Function, list[np.ndarray]]  # a name, ours, the plain one, the inputs
@@ -25,14 +32,6 @@ MODES: dict[str, Callable[[Any], Any]] = {
     "XLA": partial(tf.function, autograph=False, jit_compile=True),
 }
 unit = partial(tf.math.l2_normalize, axis=-1)
-
-
-def lifted(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    same, distances = labels[:, None] == labels, own_distances(x)
-    positive = tf.cast(same, x.dtype) - tf.eye(x.shape[0])
-    crowding = tf.reduce_sum(tf.where(same, 0.0, tf.exp(1 - distances)), 1)
-    excess = tf.nn.relu(tf.math.log(crowding[:, None] + crowding) + distances) * positive
-    return tf.reduce_sum(excess**2) / (2 * tf.reduce_sum(positive))
 
 
 def semihard(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -66,7 +65,7 @@ def vector_cases(x: np.ndarray, y: np.ndarray) -> Iterator[Case]:
 
 def matrix_cases(sets: dict[str, np.ndarray]) -> Iterator[Case]:
     def between(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(tf.maximum(expansion(x, y), 1e-12))
+        return tf.sqrt(tf.maximum(squared_distances(x, y), 1e-12))
 
     def cosines(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return 1 - tf.matmul(unit(x), unit(y), transpose_b=True)
@@ -95,7 +94,7 @@ def cases() -> Iterator[Case]:
     )
 
     def nearest(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(-tf.math.top_k(-expansion(x, y), 10).values)
+        return tf.sqrt(-tf.math.top_k(-squared_distances(x, y), 10).values)
 
     def ours_nearest(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf_normops.nearest_neighbors(x, y, 10)[0]
@@ -106,8 +105,8 @@ def cases() -> Iterator[Case]:
     x, y, labels = narrow[:4096], narrow[4096:], np.arange(4096) // 4
     yield "nearest_neighbors", ours_nearest, nearest, [texts[:256], texts[256:]]
     yield "pairwise_logsumexp", tf_normops.pairwise_logsumexp, logsumexp, [x, y]
-    yield "InfoNCE", losses.info_nce_loss, partial(softmax.info_nce, symmetric=False), [x, y]
-    yield "SupCon", losses.supcon_loss, softmax.supcon, [labels, x]
+    yield "InfoNCE", losses.info_nce_loss, info_nce, [x, y]
+    yield "SupCon", losses.supcon_loss, supcon, [labels, x]
     yield "ArcFace", losses.arcface_loss, softmax.arcface, [labels[:512], x[:512], narrow[512:]]
     yield "semi-hard", losses.triplet_semihard_loss, semihard, [labels[:2048], x[:2048]]
     yield "hard", losses.triplet_hard_loss, batch_hard, [labels[:2048], x[:2048]]

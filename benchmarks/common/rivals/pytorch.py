@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from benchmarks.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
-from benchmarks.timing import THREADS, Runner
+from benchmarks.common.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
+from benchmarks.common.timing import THREADS, Runner
 
 torch.set_num_threads(THREADS)
 

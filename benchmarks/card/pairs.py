@@ -5,7 +5,7 @@ import sys
 import torch
 from binding import Library, point_fields
 
-from benchmarks.cuda_timing import device_of, launcher, milliseconds
+from benchmarks.card.launching import device_of, launcher, milliseconds
 
 # Queries, keys, their length, and how many nearest to find, or None for the whole matrix.
 CASES = [

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import tensorflow as tf
 
 import tf_normops
-from benchmarks.cases import DISTANCE, Case
-from benchmarks.rivals.stock import in_each_mode, step, tensors
-from benchmarks.rivals.stock import to_numpy as to_numpy
-from benchmarks.timing import Runner
+from benchmarks.common.cases import DISTANCE, Case
+from benchmarks.common.rivals.stock import in_each_mode, step, tensors
+from benchmarks.common.rivals.stock import to_numpy as to_numpy
+from benchmarks.common.timing import Runner
 
 
 def function(case: Case) -> Callable[..., tf.Tensor]:

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
-from benchmarks.timing import Runner
+from benchmarks.common.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
+from benchmarks.common.timing import Runner
 
 tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow would warn of
 

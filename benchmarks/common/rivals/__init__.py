@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Case
-from benchmarks.timing import Runner, turn, wait_until_idle
+from benchmarks.common.cases import Case
+from benchmarks.common.timing import Runner, turn, wait_until_idle
 
 Samples = list[np.ndarray]
 

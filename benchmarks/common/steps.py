@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.timing import Runner
+from benchmarks.common.timing import Runner
+from tf_normops._plain_lines import with_gradients
 
 tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow would warn of
 
@@ -21,12 +22,7 @@ def tf_step(
 ) -> Runner:
     """Computes the mean loss and its gradient by each float array, and returns the first."""
 
-    @tf.function(jit_compile=jit_compile, autograph=False)
-    def step(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
-        value = tf.reduce_mean(loss(*inputs))
-        return [*map(tf.convert_to_tensor, tf.gradients(value, floats)), value]
-
+    step = tf.function(with_gradients(loss), jit_compile=jit_compile, autograph=False)
     run = partial(step, *map(tf.constant, arrays))
     return lambda: run()[0]
 

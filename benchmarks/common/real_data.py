@@ -11,7 +11,7 @@ import numpy as np
 from examples.public_data import fashion_mnist, wordnet
 
 ENCODER = "Xenova/all-MiniLM-L6-v2"
-CACHE = Path(__file__).parents[1] / "build/glosses.npy"
+CACHE = Path(__file__).parents[2] / "build/glosses.npy"
 
 
 def images() -> np.ndarray:

@@ -1,17 +1,15 @@
 """Normalisation and row-wise distance beside every peer and a threaded copy. Prints Markdown."""
 
 import argparse
-import csv
 import re
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import Case, all_cases
-from benchmarks.rivals import Process, Rival, Samples, sample
-from benchmarks.timing import THREADS, Timing, take_turns
+from benchmarks.common.cases import Case, all_cases
+from benchmarks.common.rivals import Process, Rival, Samples, sample
+from benchmarks.common.timing import THREADS, Timing, take_turns
 
 # Ratios are to the tf.function that `fit` runs. Each peer may use its best mode.
 OURS = "ours graph"
@@ -19,7 +17,6 @@ OUR_MODES = ("ours eager", OURS, "ours XLA")
 PEERS = ("TF eager", "TF graph", "TF XLA", "torch", "torch.compile", "ONNX Runtime")
 CONTROLS = ("copy", "ReLU")
 COLUMNS = (*OUR_MODES, *PEERS, *CONTROLS)
-PASSES = {False: "forward", True: "with backward"}
 
 # How far ours may be from the stock formula in float64, as a share of the result's size.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 8e-3, "float16": 1e-3}
@@ -43,7 +40,7 @@ class Result:
 
 
 def truth_samples(case: Case) -> Samples:
-    from benchmarks.rivals.stock import truth  # only a rival's process loads a framework
+    from benchmarks.common.rivals.stock import truth  # only a rival's process loads a framework
 
     return [sample(array) for array in truth(case)]
 
@@ -80,22 +77,10 @@ def row(result: Result) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def save(results: list[Result], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["case", "pass", "column", "seconds", "spread"])
-        for r in results:
-            case = [r.case, PASSES[r.backward]]
-            for column, timing in r.timings.items():
-                writer.writerow([*case, column, f"{timing.median:.3e}", f"{timing.spread:.2f}"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases by name")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--csv", type=Path, help="where to save the timings, for summary.py")
     options = parser.parse_args()
     cases = [case for case in all_cases() if re.search(options.only, str(case))]
     if not cases or options.rounds < 2:
@@ -105,14 +90,11 @@ def main() -> None:
     headings = [*COLUMNS, "fastest peer / ours", "ours / copy", "spread"]
     print(f"| Case | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}")
     rivals = [Rival(name) for name in ("ours", "stock", "pytorch", "onnx_runtime")]
-    referee, results = Process(), []
+    referee = Process()
     for case in cases:
         truths = referee.call(truth_samples, case)
-        for backward in PASSES:
-            results.append(measure(case, backward, rivals, truths, options.rounds))
-            print(row(results[-1]), flush=True)
-    if options.csv:
-        save(results, options.csv)
+        for backward in (False, True):
+            print(row(measure(case, backward, rivals, truths, options.rounds)), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from binding import Library
 
-from benchmarks.timing import Runner, take_turns
+from benchmarks.common.timing import Runner, take_turns
 
 ROUNDS = 5
 

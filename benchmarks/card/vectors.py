@@ -8,7 +8,7 @@ import torch
 import torch._functorch.config
 from binding import Library, distance_fields, normalization_fields
 
-from benchmarks.cuda_timing import device_of, launcher, milliseconds
+from benchmarks.card.launching import device_of, launcher, milliseconds
 
 Tensors = tuple[torch.Tensor, ...]
 

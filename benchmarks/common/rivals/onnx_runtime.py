@@ -6,8 +6,8 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from benchmarks.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
-from benchmarks.timing import THREADS, Runner
+from benchmarks.common.cases import CROSS_CHANNEL_NORM, L2_NORMALIZE, Case
+from benchmarks.common.timing import THREADS, Runner
 
 _TYPES = {"float16": "float16", "float32": "float", "float64": "double"}
 

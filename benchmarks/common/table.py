@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.timing import Runner, interleaved
+from benchmarks.common.timing import Runner, interleaved
 
 # Idle OpenMP threads would spin on the cores that the next rival needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,0 +1,102 @@
+"""The GPU's forms beside their plain lines, as modelled for an H100. Nothing here is a timing.
+
+It needs no card. JAX_PYTHON names a Python that has XLA's GPU compiler, which
+`make bench-gpu-model` sets up.
+"""
+
+import json
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+import tf_normops
+from benchmarks.common.table import chosen
+from tf_normops import _plain_lines as plain
+from tf_normops import losses
+
+MODEL = Path(__file__).with_name("common") / "h100_model.py"
+
+
+class Case(NamedTuple):
+    name: str
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]
+    specs: list[tf.TensorSpec]
+    batched: int  # so many first inputs have the batch as their first axis
+
+
+def points(rows: int, length: int = 128, dtype: tf.DType = tf.float32) -> tf.TensorSpec:
+    return tf.TensorSpec([rows, length], dtype)
+
+
+def loss_case(name: str, ours: Any, line: Any, *specs: tf.TensorSpec) -> Case:
+    return Case(name, plain.with_gradients(ours), plain.with_gradients(line), list(specs), 2)
+
+
+def search_case(metric: str) -> Case:
+    keys = np.zeros((1_000_000, 128), np.float32)
+    index, stored = tf_normops.layers.NearestNeighbors(10, metric), tf.Variable(keys)
+    index.add(keys)
+    name = f"10 nearest by {metric}, 1,024 in a million"
+    return Case(name, index, lambda x: plain.top_products(x, stored), [points(1024)], 1)
+
+
+def cases() -> Iterator[Case]:
+    def labels(rows: int) -> tf.TensorSpec:
+        return tf.TensorSpec([rows], tf.int32)
+
+    for rows, dtype in [(4096, tf.float32), (8192, tf.bfloat16), (32_768, tf.float32)]:
+        sides = [points(rows, dtype=dtype)] * 2
+        yield loss_case(
+            f"InfoNCE, {rows:,}, {dtype.name}", losses.info_nce_loss, plain.info_nce, *sides
+        )
+    faces = labels(512), points(512, 512), points(85_742, 512)
+    yield loss_case("CosFace, 512 x 85,742 x 512", losses.cosface_loss, plain.class_softmax, *faces)
+    batch = labels(4096), points(4096)
+    yield loss_case("hard triplet, 4,096", losses.triplet_hard_loss, plain.batch_hard, *batch)
+    yield loss_case("semi-hard, 4,096", losses.triplet_semihard_loss, plain.batch_hard, *batch)
+    yield loss_case("lifted, 4,096", losses.lifted_struct_loss, plain.lifted, *batch)
+    yield from map(search_case, ("dot", "euclidean"))
+
+
+def modelled(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> dict[str, float]:
+    compiled = tf.function(lambda *inputs: function(*inputs), jit_compile=True, autograph=False)
+    inputs = [tf.zeros(spec.shape, spec.dtype) for spec in specs]
+    program = compiled.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": ""}
+    command = [os.environ["JAX_PYTHON"], "-P", MODEL]
+    done = subprocess.run(
+        command, input=program, stdout=subprocess.PIPE, text=True, env=environment, check=True
+    )
+    return json.loads(done.stdout)
+
+
+def with_unknown_batch(case: Case) -> Callable[..., Any]:
+    signature = [
+        tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if i < case.batched else spec
+        for i, spec in enumerate(case.specs)
+    ]
+    return tf.function(lambda *inputs: case.ours(*inputs), signature, autograph=False)
+
+
+def main() -> None:
+    print("Modelled for an H100 under XLA. A ratio is the plain line's time over ours.\n")
+    print("| Work | Ratio | Batch unknown | Kernels | plain | MB | plain |")
+    print("|---|" + "--:|" * 6)
+    for case in filter(lambda case: chosen(case.name), cases()):
+        with tf_normops.portable(), tf_normops.for_device("GPU"):
+            ours, unknown = (modelled(f, case.specs) for f in (case.ours, with_unknown_batch(case)))
+        line = modelled(case.plain, case.specs)
+        cells = [f"{line['seconds'] / cost['seconds']:.2f}" for cost in (ours, unknown)]
+        cells += [f"{cost['kernels']}" for cost in (ours, line)]
+        cells += [f"{cost['bytes'] / 1e6:,.0f}" for cost in (ours, line)]
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
