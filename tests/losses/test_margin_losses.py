@@ -365,12 +365,16 @@ def test_memory(scope, size, length, class_sizes, megabytes):
     setup = f"""
         import contextlib
         from test_margin_losses import MINING
+        from tf_normops import _plain_lines as plain
+
+        # The warm-up makes the traces, whose own memory does not depend on the batch.
+        specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, {length}])
+        traces = [tf.function(plain.with_gradients(loss), specs) for loss in MINING]
 
         def step(x, class_size):
-            labels = tf.range(len(x)) // class_size
-            for loss in MINING:
+            for trace in traces:
                 with {scope}():
-                    with_gradients(lambda x: loss(labels, x), [x], None, tf.function)
+                    trace(tf.range(len(x)) // class_size, x)
 
         x = tf.random.normal(({size}, {length}))
         step(x[:8], 4)
