@@ -48,6 +48,7 @@ def model_of_the_losses_and_the_index():
         (keras.layers.Reshape((2, 3))(embeddings), losses.InfoNCELoss(0.5, symmetric=True)),
         (layers.ArcFace(2, keras.Variable(4.0), 0.3)([embeddings, inputs[1]]), "mse"),
         (layers.CosFace(2, 4.0, 0.3)([embeddings, inputs[1]]), "mse"),
+        (layers.InfoNCE(0.5, learn_temperature=True)(embeddings, embeddings**2, inputs[1]), "mse"),
         (index(embeddings)[0][:, 1], "mse"),
     ]
     model = keras.Model(inputs, [output for output, _ in with_losses])

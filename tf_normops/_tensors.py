@@ -51,6 +51,18 @@ def take_rows(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     return tf.gather(tf.reshape(table, tf.shape(table)), rows)
 
 
+def first_rows(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """One row of `values` for each of `rows`.
+
+    XLA drops a check that there are enough. So the last row is repeated where there are too few,
+    and a guarded result is then NaN and not an error about shapes. A slice would also lose XLA's
+    bound on a batch size that depends on data.
+    """
+    if rows.shape[0] is not None and values.shape[0] is not None:
+        return values if values.shape[0] == rows.shape[0] else values[: rows.shape[0]]
+    return take_rows(values, tf.minimum(tf.range(size(rows)), size(values) - 1))
+
+
 def pull_back(function: Callable[..., Tensors], inputs: Tensors, upstream: Tensors) -> Gradients:
     """The gradients of the float inputs, and None for the others."""
     # The copies keep apart two inputs that are the same tensor.

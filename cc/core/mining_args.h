@@ -11,8 +11,7 @@ namespace normops {
 
 enum class MiningRule : int32_t { kSemiHard, kHard, kSoftHard, kLifted };
 
-// The loss, and its gradients while the distances are at hand.
-struct MiningArgs {
+struct MiningInputs {
   DType dtype;
   MetricId metric;  // Euclidean for the lifted loss
   MiningRule rule;
@@ -21,16 +20,20 @@ struct MiningArgs {
   const int64_t* labels;
   const void* weights;  // compute; a sample of weight 0 is absent
   const void* margin;   // compute; one value
-  void* loss;           // compute; one value
-  void* dx;             // optional, compute, like the next two
-  void* dweights;
-  void* dmargin;
 };
 
-// Multiplies the gradients of MiningArgs by that of the loss.
-struct MiningGradArgs {
-  DType dtype;
-  int64_t rows, length;
+// The loss, and its gradients while the distances are at hand.
+struct MiningArgs : MiningInputs {
+  void* loss;  // compute; one value
+  void* dx;    // optional, compute, like the next two
+  void* dweights;
+  void* dmargin;
+  // If false, dx is not computed, and dmargin is set to NaN to say so.
+  bool saves_gradients;
+};
+
+// Multiplies the gradients of MiningArgs by that of the loss. It computes them if none were saved.
+struct MiningGradArgs : MiningInputs {
   const void* dloss;  // compute, like all but dx
   const void *saved_dx, *saved_dweights, *saved_dmargin;
   void *dx, *dweights, *dmargin;

@@ -56,7 +56,7 @@ class Kernel : public tensorflow::OpKernel {
       outputs[i].AsTensorShape(&shape);
       tensorflow::Tensor* output;
       // TensorFlow hands over an input only when nothing else, a gradient included, refers to it.
-      OP_REQUIRES_OK(context, i == 0 && type.reusable_input >= 0
+      OP_REQUIRES_OK(context, i == type.reusing_output && type.reusable_input >= 0
                                   ? context->forward_input_or_allocate_output({type.reusable_input},
                                                                               i, shape, &output)
                                   : context->allocate_output(i, shape, &output));

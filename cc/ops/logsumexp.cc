@@ -1,7 +1,7 @@
 // The logarithm of a softmax's denominator, over all pairs of two sets of points.
 #include <limits>
 
-#include "cc/core/logsumexp_args.h"
+#include "cc/core/softmax_args.h"
 #include "cc/ops/point_sets.h"
 #include "cc/ops/register.h"
 
@@ -55,10 +55,10 @@ class LogSumExpSignature : public SignatureDefaults {
     TF_RETURN_IF_ERROR(CheckShape(kFunction, "x_ids", inputs[kXIds], rows));
     TF_RETURN_IF_ERROR(CheckShape(kFunction, "y_ids", inputs[kYIds], columns));
     TF_RETURN_IF_ERROR(CheckShape(kFunction, "counted", inputs[kRowMask], rows));
+    // The rounding is part of the op's shapes, which saved graphs hold.
     int64_t saved = -1;
     if (x.IsFullyDefined() && y.IsFullyDefined()) {
-      saved =
-          SavesProducts(dtype_, x_rows, y_rows, length) ? x_rows * RoundUp(y_rows, kStripKeys) : 0;
+      saved = SavesProducts(dtype_, x_rows, y_rows, length) ? x_rows * RoundUp(y_rows, 32) : 0;
     }
     return Shapes{rows, by_columns_ ? columns : Shape({0}), Shape({saved})};
   }
@@ -68,15 +68,9 @@ class LogSumExpSignature : public SignatureDefaults {
     // An empty tensor's address is null, which would say that no columns are asked for.
     static constexpr bool kNoRows = false;
     const bool* const row_mask = in[kRowMask] ? static_cast<const bool*>(in[kRowMask]) : &kNoRows;
-    return {dtype_,
-            inputs[kX].dim_size(0),
-            inputs[kY].dim_size(0),
-            inputs[kX].dim_size(1),
-            in[kX],
-            in[kY],
-            in[kBias],
-            static_cast<const int64_t*>(in[kXIds]),
-            static_cast<const int64_t*>(in[kYIds]),
+    return {{dtype_, inputs[kX].dim_size(0), inputs[kY].dim_size(0), inputs[kX].dim_size(1), in[kX],
+             in[kY], in[kBias], static_cast<const int64_t*>(in[kXIds]),
+             static_cast<const int64_t*>(in[kYIds])},
             by_columns_ ? row_mask : nullptr};
   }
 

@@ -54,6 +54,20 @@ class MiningSignature : public SignatureDefaults {
     return from.input == 2 * gradient && gradient < 2 ? from.axis : kNoAxis;
   }
 
+  MiningInputs BindInputs(const Shapes& inputs, const Buffers& buffers) const {
+    const auto& in = buffers.inputs;
+    return {dtype_,
+            metric_,
+            rule_,
+            inputs[0].dim_size(0),
+            inputs[0].dim_size(1),
+            in[0],
+            static_cast<const int64_t*>(in[1]),
+            in[2],
+            in[3]};
+  }
+
+ private:
   DType dtype_;
   MetricId metric_;
   MiningRule rule_;
@@ -69,22 +83,23 @@ class MiningLoss : public MiningSignature {
     return Shapes{gradients[2], gradients[0], gradients[1], gradients[2]};
   }
   MiningArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
-    const auto& [in, out] = buffers;
-    return {dtype_,
-            metric_,
-            rule_,
-            inputs[0].dim_size(0),
-            inputs[0].dim_size(1),
-            in[0],
-            static_cast<const int64_t*>(in[1]),
-            in[2],
-            in[3],
-            out[0],
-            out[1],
-            out[2],
-            out[3]};
+    const auto& out = buffers.outputs;
+    return {BindInputs(inputs, buffers), out[0], out[1], out[2], out[3], saves_gradients_};
   }
   int OutputAxis(InputAxis from, int output) const { return GradientAxis(from, output - 1); }
+
+ protected:
+  bool saves_gradients_ = true;
+};
+
+class MiningLossV2 : public MiningLoss {
+ public:
+  static constexpr char kOp[] = "Normops>MiningLossV2";
+
+  absl::Status ReadAttrs(const Attrs& attrs) {
+    saves_gradients_ = attrs["saves_gradients"].b();
+    return MiningLoss::ReadAttrs(attrs);
+  }
 };
 
 class MiningLossGrad : public MiningSignature {
@@ -101,16 +116,7 @@ class MiningLossGrad : public MiningSignature {
   }
   MiningGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
     const auto& [in, out] = buffers;
-    return {dtype_,
-            inputs[0].dim_size(0),
-            inputs[0].dim_size(1),
-            in[4],
-            in[5],
-            in[6],
-            in[7],
-            out[0],
-            out[1],
-            out[2]};
+    return {BindInputs(inputs, buffers), in[4], in[5], in[6], in[7], out[0], out[1], out[2]};
   }
   int OutputAxis(InputAxis from, int output) const { return GradientAxis(from, output); }
 };
@@ -131,7 +137,23 @@ NORMOPS_REGISTER_OP(MiningLoss)
     .Attr(kComputeType)
     .Attr(kFloatType);
 
-// The saved gradients times dloss. The first four inputs are there to be differentiated again.
+// The same, but it can be told not to pay for gradients that no one will ask for.
+NORMOPS_REGISTER_OP(MiningLossV2)
+    .Input("embeddings: T")
+    .Input("labels: int64")
+    .Input("weights: Tout")
+    .Input("margin: Tout")
+    .Output("loss: Tout")
+    .Output("saved_dembeddings: Tout")
+    .Output("saved_dweights: Tout")
+    .Output("saved_dmargin: Tout")
+    .Attr(kRule)
+    .Attr(kMetric)
+    .Attr("saves_gradients: bool")
+    .Attr(kComputeType)
+    .Attr(kFloatType);
+
+// The saved gradients times dloss. If none were saved, it computes them.
 NORMOPS_REGISTER_OP(MiningLossGrad)
     .Input("embeddings: T")
     .Input("labels: int64")

@@ -24,7 +24,7 @@ struct OpType {
 
   const char* name;
   bool has_gpu_kernel, keeps_shape;
-  int reusable_input, first_skippable_output;
+  int reusable_input, reusing_output, first_skippable_output;
   double (*padding)(int input);
   absl::StatusOr<std::unique_ptr<const Op>> (*make)(const Attrs& attrs);
 };

@@ -35,6 +35,7 @@ class OpOf final : public Op {
                                 Signature::kHasGpuKernel,
                                 Signature::kKeepsShape,
                                 Signature::kReusableInput,
+                                Signature::kReusingOutput,
                                 Signature::kFirstSkippableOutput,
                                 Signature::Padding,
                                 Make};

@@ -53,8 +53,8 @@ struct Buffers {
 
 struct SignatureDefaults {
   static constexpr bool kHasGpuKernel = true;
-  // The input whose buffer output 0 may take over, or -1.
-  static constexpr int kReusableInput = -1;
+  // The input whose buffer an output may take over, or -1.
+  static constexpr int kReusableInput = -1, kReusingOutput = 0;
   // Whether output 0 has the very shape of input 0, which tells the graph optimiser that their
   // unknown dimensions are equal too.
   static constexpr bool kKeepsShape = false;

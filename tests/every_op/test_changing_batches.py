@@ -82,9 +82,19 @@ def _head(layer, x, y):
     return layer([x, y, y + 1])
 
 
+def _info_nce_and_change():
+    head = layers.InfoNCE(learn_temperature=True)
+
+    def call(x, y):
+        return head(x, tf.stack([x + 1, -x], 1), tf.stack([y, y - 1], 1), None, y + 1)
+
+    return call, lambda: head.log_temperature.assign(-1.0)
+
+
 # Each gives a function of points and float labels, and one that changes its variables.
 WITH_STATE = {
     "NearestNeighbors": _index_and_change,
+    "InfoNCE": _info_nce_and_change,
     "ArcFace": _with_a_variable(lambda v: layers.ArcFace(3, v, v), _head),
     "CosFace": _with_a_variable(lambda v: layers.CosFace(3, v, v), _head),
     "CrossChannelNormalization": _with_a_variable(

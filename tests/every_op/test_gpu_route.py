@@ -29,7 +29,10 @@ def test_no_cpu_kernel_is_traced(op):
     on_cpu = custom_ops(traced(op))
     with gpu_route():
         on_gpu = custom_ops(traced(op))
-    assert not on_gpu & {"Normops>MiningLoss", "Normops>PairwiseLogSumExp", "Normops>Search"}
+    assert not on_gpu & {
+        f"Normops>{name}"
+        for name in ("MiningLossV2", "PairwiseCrossEntropy", "PairwiseLogSumExp", "Search")
+    }
     assert (on_cpu != on_gpu) == (op in REROUTED.values())
 
 

@@ -118,7 +118,7 @@ def test_variables_batches_and_scopes_on_two_replicas(tmp_path):
         replica = lambda x: inner(tf_normops.l2_normalize(x))
         step = tf.function(lambda x: strategy.run(replica, (x,)))
         traced = lambda: custom_ops(step.get_concrete_function(tf.TensorSpec([3, 64])))
-        assert ("Normops>MiningLoss" in traced()) == tf_normops.build_info()["kernels"]
+        assert ("Normops>MiningLossV2" in traced()) == tf_normops.build_info()["kernels"]
         with tf_normops.for_device("GPU"):
             assert traced() <= {{"Normops>L2Normalize"}}
         with tf_normops.portable():

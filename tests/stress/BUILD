@@ -37,6 +37,11 @@ SANITIZERS = [
     ],
     "AVX3": ["-march=skylake-avx512"],
     "AVX3_DL": ["-march=icelake-server"],
+    "AVX3_ZEN4": [
+        "-march=icelake-server",
+        "-mavx512bf16",
+        "-DHWY_WANT_AVX3_ZEN4",
+    ],
     "NEON_WITHOUT_AES": [],
 }.items()]
 

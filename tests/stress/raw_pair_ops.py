@@ -88,6 +88,53 @@ def expect_logsumexp(x, y, bias, x_ids, y_ids, counted, by_columns, **more):
     return [(item, dtype) for item in (Near(results[0]), Near(results[1][:columns]), Shaped(None))]
 
 
+SAVED = [f"saved_d{name}" for name in ("x", "y", "scale", "bias", "offsets", "weights")]
+
+
+def draw_cross_entropy(draw, gradient):
+    n, m, length = two_sets(draw)
+    shapes = {"x": [n, length], "y": [m, length], "scale": [], "bias": [m]}
+    shapes |= {"offsets": [n], "weights": [n]}
+    call = {key: draw.array(shapes[key], None if key in "xy" else draw.wide) for key in shapes}
+    call |= {"x_ids": draw.integers([n], 0, 4), "y_ids": draw.integers([m], 0, 4)}
+    call |= {"labels": draw.integers([n], -2, m + 2), "normalize": draw.one_of([False, True])}
+    if not gradient:
+        return call | {"saves_gradients": draw.one_of([False, True])}
+    call |= {
+        key: draw.array(shape, draw.wide) for key, shape in zip(SAVED, shapes.values(), strict=True)
+    }
+    dscale = call["saved_dscale"]  # NaN says that nothing was saved
+    call["saved_dscale"] = dscale._replace(values=dscale.values * np.nan)
+    return call | {"dlosses": draw.array([n], draw.wide)}
+
+
+def expect_cross_entropy(x, y, x_ids, y_ids, labels, normalize, dlosses=None, **floats):
+    require_two_sets(x, y)
+    n, m, wide = len(x.values), len(y.values), compute_dtype(x.dtype)
+    shapes = {"scale": (), "bias": (m,), "offsets": (n,), "weights": (n,)}
+    all_shapes = [x.shape, y.shape, *shapes.values()]
+    if dlosses:
+        shapes |= dict(zip(SAVED, all_shapes, strict=True))
+        require_arrays([dlosses], wide, (n,))
+    for key, shape in shapes.items():
+        require_arrays([floats[key]], wide, shape)
+    for array, size in ((x_ids, n), (y_ids, m), (labels, n)):
+        require_integers(array, [size])
+    inputs = [x, y, *(floats[key] for key in list(shapes)[:4]), x_ids, y_ids, labels]
+    with np.errstate(invalid="ignore"):
+        losses, *gradients = loss_reference.cross_entropy(
+            *(array.values for array in inputs),
+            normalize,
+            dlosses.values if dlosses else np.ones(n),
+        )
+    if not dlosses:
+        return [(item, wide) for item in (Near(losses), *map(Shaped, all_shapes))]
+    truths = [Near(np.asarray(gradient), 1e-3) for gradient in gradients]
+    if x.dtype == "bfloat16":  # dscale sums products of the points with rounded weights
+        truths[2] = Near(truths[2].value, 2**-9 * n * x.shape[1])
+    return list(zip(truths, [x.dtype] * 2 + [wide] * 4, strict=True))
+
+
 def draw_mining(draw, gradient):
     rows, length = ([1] * 2 + draw.shape([2], 3000))[-2:]
     rows = min(rows, 65)
@@ -213,6 +260,15 @@ RAW_PAIR_OPS = {
     "pairwise_log_sum_exp": (lambda draw: draw_logsumexp(draw, False), expect_logsumexp),
     "pairwise_log_sum_exp_grad": (lambda draw: draw_logsumexp(draw, True), expect_logsumexp),
     "mining_loss": (lambda draw: draw_mining(draw, False), expect_mining),
+    "mining_loss_v2": (
+        lambda draw: draw_mining(draw, False) | {"saves_gradients": draw.one_of([False, True])},
+        expect_mining,
+    ),
+    "pairwise_cross_entropy": (lambda draw: draw_cross_entropy(draw, False), expect_cross_entropy),
+    "pairwise_cross_entropy_grad": (
+        lambda draw: draw_cross_entropy(draw, True),
+        expect_cross_entropy,
+    ),
     "mining_loss_grad": (lambda draw: draw_mining(draw, True), expect_mining),
     "search": (draw_search, expect_search),
     "encode_keys": (draw_encode, expect_encode),

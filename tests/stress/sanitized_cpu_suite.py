@@ -4,22 +4,35 @@ import numpy as np
 import pytest
 import reference
 from backend_checks import run
-from binding import point_fields
+from binding import CROSS_ENTROPY_GRADIENTS, point_fields
 from effort import FULL, generator
-from loss_reference import RULES, check_logsumexps, euclidean_mining, logsumexp_case
+from loss_reference import (
+    RULES,
+    check_cross_entropy,
+    check_logsumexps,
+    cross_entropy_case,
+    euclidean_mining,
+    logsumexp_case,
+)
 from reference import DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points
 from sanitized_suite import every_dtype, sizes
 
 
 def check_mining(x, labels, weights, dtype, rule):
     wide = compute_dtype(dtype)
-    fields = {"dtype": DTYPES.index(dtype), "rule": RULES.index(rule)}
+    fields = {
+        "dtype": DTYPES.index(dtype),
+        "rule": RULES.index(rule),
+        "rows": x.shape[0],
+        "length": x.shape[1],
+    }
     inputs = {"x": (x, dtype), "labels": (labels, "int64"), "weights": (weights, wide)}
+    inputs["margin"] = 0.3, wide
     shapes = {"loss": (), "dx": x.shape, "dweights": len(x), "dmargin": ()}
     found = run(
         "mining",
-        fields | {"rows": x.shape[0], "length": x.shape[1]},
-        inputs | {"margin": (0.3, wide)},
+        fields | {"saves_gradients": True},
+        inputs,
         {name: (shape, wide) for name, shape in shapes.items()},
     )
     loss, dx = euclidean_mining(rule, labels, x, 0.3, weights)
@@ -27,14 +40,17 @@ def check_mining(x, labels, weights, dtype, rule):
     np.testing.assert_allclose(found["dx"], dx, 0, 1e-4 * np.abs(dx).max(initial=1e-3))
 
     del shapes["loss"]
-    scaled = run(
-        "mining_grad",
-        {"dtype": DTYPES.index(dtype), "rows": x.shape[0], "length": x.shape[1]},
-        {"dloss": (2.0, wide)} | {f"saved_{name}": (found[name], wide) for name in shapes},
-        {name: (shape, dtype if name == "dx" else wide) for name, shape in shapes.items()},
-    )
-    for name, result in scaled.items():
-        np.testing.assert_allclose(result, 2 * found[name], 1e-2, 1e-7)
+    for saved in (found, found | {"dx": x, "dmargin": np.nan}):  # the second has saved nothing
+        scaled = run(
+            "mining_grad",
+            fields,
+            inputs
+            | {"dloss": (2.0, wide)}
+            | {f"saved_{key}": (saved[key], wide) for key in shapes},
+            {name: (shape, dtype if name == "dx" else wide) for name, shape in shapes.items()},
+        )
+        for name, result in scaled.items():
+            np.testing.assert_allclose(result, 2 * found[name], 1e-2, 1e-7)
 
 
 @every_dtype
@@ -70,6 +86,37 @@ def test_logsumexp(dtype):
             {f"d{name}": (case[i].shape, dtype) for i, name in enumerate(names[:3])},
         )
         check_logsumexps([results["rows"], results["columns"], *gradients.values()], case, dtype)
+
+
+@every_dtype
+def test_cross_entropy(dtype):
+    rng, wide = generator(dtype), compute_dtype(dtype)
+    for _ in range(60 if FULL else 12):
+        rows, columns, length = sizes(rng, 1500, 1500, 600, product=2_000_000)
+        case = cross_entropy_case(rng, rows, columns, length, dtype)
+        dtypes = [dtype] * 2 + [wide] * 4 + ["int64"] * 3
+        inputs = dict(zip(case, zip(case.values(), dtypes, strict=True), strict=True))
+        normalize, saves, as_expected = rng.random(3) < [0.5, 0.8, 0.5]
+        fields = {"dtype": DTYPES.index(dtype), "x_rows": rows, "y_rows": columns, "length": length}
+        fields["normalize"] = bool(normalize)
+        shapes = {name: np.shape(case[name[1:]]) for name in CROSS_ENTROPY_GRADIENTS}
+        saved = run(
+            "cross_entropy",
+            fields | {"saves_gradients": bool(saves)},
+            inputs,
+            {"losses": (rows, wide)} | {f"saved_{key}": (shapes[key], wide) for key in shapes},
+        )
+        losses, dlosses = (
+            saved.pop("losses"),
+            np.full(rows, 0.5) if as_expected else rng.random(rows),
+        )
+        gradients = run(
+            "cross_entropy_grad",
+            fields,
+            inputs | {key: (value, wide) for key, value in (saved | {"dlosses": dlosses}).items()},
+            {f"out_{key}": (shapes[key], inputs[key[1:]][1]) for key in shapes},
+        )
+        check_cross_entropy([losses, *gradients.values()], case, normalize, dlosses, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])

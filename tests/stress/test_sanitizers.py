@@ -35,7 +35,7 @@ def test_random_shapes_on_buffers_of_exact_size(target):
     assert output.startswith(target) and "AddressSanitizer" in output, output
     status, output = run_sanitized(library, "-c", BREAK_A_PRECONDITION)
     assert status != 0 and "Assertion" in output, output
-    suites = "sanitized_suite.py", "sanitized_cpu_suite.py"
+    suites = "sanitized_suite.py", "sanitized_cpu_suite.py", "sanitized_threads_suite.py"
     output = "".join(pass_sanitized(library, Path(__file__).with_name(suite)) for suite in suites)
     assert set(re.findall(r"Running (\w+Args)", output)) == entry_points()
 

@@ -37,8 +37,17 @@ _NEIGHBORS = {
     **_all(c_void_p, "distances indices"),
 }
 _MINING = _all(c_int32, "dtype metric rule") | _all(c_int64, "rows length")
-_LOGSUMEXP = {"dtype": c_int32, **_all(c_int64, "x_rows y_rows length")}
-_LOGSUMEXP |= _all(c_void_p, "x y bias x_ids y_ids row_mask")
+_MINING |= _all(c_void_p, "x labels weights margin")
+_SOFTMAX = {"dtype": c_int32, **_all(c_int64, "x_rows y_rows length")}
+_SOFTMAX |= _all(c_void_p, "x y bias x_ids y_ids")
+_LOGSUMEXP = _SOFTMAX | {"row_mask": c_void_p}
+_CROSS_ENTROPY = _SOFTMAX | {"normalize": c_bool} | _all(c_void_p, "scale labels offsets weights")
+CROSS_ENTROPY_GRADIENTS = "dx", "dy", "dscale", "dbias", "doffsets", "dweights"
+
+
+def _gradients(member):
+    return {f"{member}_{name}": (f"{member}.{name}", c_void_p) for name in CROSS_ENTROPY_GRADIENTS}
+
 
 # test_binding.py holds these to the headers of cc/core.
 ARGS = {
@@ -73,13 +82,26 @@ ARGS = {
         _all(c_int32, "dtype form") | _all(c_int64, "rows length"),
         **_all(c_void_p, "keys centre codes"),
     ),
+    "cross_entropy": _structure(
+        "CrossEntropyArgs",
+        _CROSS_ENTROPY,
+        losses=c_void_p,
+        **_gradients("saved"),
+        saves_gradients=c_bool,
+    ),
+    "cross_entropy_grad": _structure(
+        "CrossEntropyGradArgs",
+        _CROSS_ENTROPY,
+        dlosses=c_void_p,
+        **_gradients("saved"),
+        **_gradients("out"),
+    ),
     "mining": _structure(
-        "MiningArgs", _MINING | _all(c_void_p, "x labels weights margin loss dx dweights dmargin")
+        "MiningArgs", _MINING | _all(c_void_p, "loss dx dweights dmargin"), saves_gradients=c_bool
     ),
     "mining_grad": _structure(
         "MiningGradArgs",
-        {"dtype": c_int32, **_all(c_int64, "rows length")},
-        **_all(c_void_p, "dloss saved_dx saved_dweights saved_dmargin dx dweights dmargin"),
+        _MINING | _all(c_void_p, "dloss saved_dx saved_dweights saved_dmargin dx dweights dmargin"),
     ),
 }
 _SETTINGS = _structure(

@@ -1,6 +1,7 @@
 """The losses by their definitions, in NumPy."""
 
 import numpy as np
+from reference import stored
 
 RULES = ("semihard", "hard", "soft_hard", "lifted")
 
@@ -80,6 +81,55 @@ def check_logsumexps(results, inputs, dtype):
     for i, (result, expected) in enumerate(zip(results, logsumexps(*inputs), strict=True)):
         size = 1 if i < 2 else np.abs(expected).max(initial=1)
         np.testing.assert_allclose(result, expected, 0, tolerance * size, err_msg=f"result {i}")
+
+
+def cross_entropy(x, y, scale, bias, offsets, weights, x_ids, y_ids, labels, normalize, dlosses):
+    """The losses, and then the gradients of the first six inputs."""
+    norms = [np.linalg.norm(side, axis=1, keepdims=True) for side in (x, y)]
+    inverses = [np.divide(1, n, np.zeros_like(n), where=n > 0) if normalize else 1 for n in norms]
+    x, y = x * inverses[0], y * inverses[1]
+    products, is_right = x @ y.T, labels[:, None] == np.arange(len(y))
+    logits = np.where(x_ids[:, None] == y_ids, -np.inf, scale * products + bias)
+    wrong, has_right = logsumexp(logits, 1), is_right.any(1)
+    gaps = wrong - (scale * (products * is_right).sum(1) + offsets)
+    losses = np.where(weights == 0, 0, np.where(has_right, np.logaddexp(gaps, 0), wrong))
+    dwrong = dlosses * weights * np.where(has_right, np.exp(-np.logaddexp(0, -gaps)), 1)
+    shares = np.exp(logits - np.nan_to_num(wrong, neginf=0)[:, None]) * dwrong[:, None]
+    dlogits = shares - is_right * dwrong[:, None]
+    dpoints = [
+        (d - normalize * side * (d * side).sum(1, keepdims=True)) * inverse * scale
+        for d, side, inverse in zip([dlogits @ y, dlogits.T @ x], [x, y], inverses, strict=True)
+    ]
+    others = (dlogits * products).sum(), shares.sum(0), -dwrong * has_right, losses * dlosses
+    return weights * losses, *dpoints, *others
+
+
+def cross_entropy_case(rng, rows, columns, length, dtype):
+    """The first nine inputs of that, by name. Some rows are absent, and some have no right key."""
+    x, y, bias, x_ids, y_ids, present, offsets, _ = logsumexp_case(rng, rows, columns, length)
+    x, y = (stored(side / np.sqrt(length or 1), dtype) for side in (x, y))
+    floats = {"x": x, "y": y, "scale": 3.0, "bias": bias, "offsets": offsets}
+    floats["weights"] = present * rng.integers(1, 4, rows) / 2
+    return floats | {"x_ids": x_ids, "y_ids": y_ids, "labels": rng.integers(-1, columns + 1, rows)}
+
+
+def check_cross_entropy(results, case, normalize, dlosses, dtype):
+    """In bfloat16 the weights of the points may be rounded, and in 16 bits the results are."""
+    expected = cross_entropy(**case, normalize=normalize, dlosses=dlosses)
+    exact = 1e-12 if dtype == "float64" else 1e-5
+    points = {"bfloat16": 2**-7, "float16": 2**-10}.get(dtype, 4 * exact)
+    scale = 2**-9 if dtype == "bfloat16" else exact
+    tolerances = [4 * exact, points, points, scale, *[4 * exact] * 3]
+    sizes = [np.abs(np.nan_to_num(item, posinf=0, neginf=0)).max(initial=1) for item in expected]
+    sizes[3] = np.abs(case["weights"] * dlosses).sum() + 1  # dscale is a sum whose terms cancel
+    for i, result in enumerate(results):
+        np.testing.assert_allclose(
+            np.asarray(result, float),
+            expected[i],
+            0,
+            tolerances[i] * sizes[i],
+            err_msg=f"result {i}",
+        )
 
 
 def unit(x):

@@ -140,6 +140,16 @@ OPS = {
         0,
         batched=(0, 1),
     ),
+    "hard negatives of InfoNCE": Op(
+        lambda pairs, ids: losses.InfoNCELoss(0.5, dtype=COMPUTE_DTYPES[pairs.dtype].name)(
+            ids, pairs
+        ),
+        [(3, 3, 2)],
+        0,
+        {"ids": [[1, 2], [2, -1], [3, 4]]},
+        (0, "ids"),
+        ulps=16,
+    ),
     "SupCon": _loss_of_labels(lambda y, x, t: losses.supcon_loss(y, x, _above_one(t)), (), ulps=16),
     "ArcFace": _loss_of_labels(
         lambda y, x, c, margin: losses.arcface_loss(y, x, c, 2.0, margin / 4 + 0.5),

@@ -8,6 +8,7 @@ _FLAGS = {
     "AVX2": {"avx2", "fma", "f16c", "bmi2"},
     "AVX3": {"avx512f", "avx512vl", "avx512dq", "avx512bw"},
     "AVX3_DL": {"avx512_vnni", "avx512_vbmi2", "avx512_bitalg", "vaes", "gfni"},
+    "AVX3_ZEN4": {"avx512_bf16", "avx512_vbmi2", "gfni"},
     "NEON_WITHOUT_AES": {"asimd"},
 }
 

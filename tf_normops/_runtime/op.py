@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._runtime import batching, devices, library
-from tf_normops._runtime.private_api import eager_tensor_facts
+from tf_normops._runtime.private_api import eager_tensor_facts, is_taped, set_flag
 from tf_normops._runtime.trials import Trial
 from tf_normops._tensors import Gradients, Tensors, pull_back
 
@@ -33,6 +33,9 @@ class Op:
             that with. An op without one runs by its stock form on a GPU.
         saved_outputs: So many last outputs only carry work from the kernel to its gradient op. The
             stock form leaves them out, and they have no derivative.
+        saves_gradients: Whether those are the gradients themselves. The op then has an attribute of
+            this name, which is set only where a gradient is taken: eagerly if a tape records the
+            call, and in a graph once the gradient is built. Its gradient op must work without them.
     """
 
     name: str
@@ -43,12 +46,21 @@ class Op:
     float_attrs: tuple[str, ...] = ()
     gpu_trial: tuple[list[tuple[int, ...]], dict[str, Any]] | None = None
     saved_outputs: int = 0
+    saves_gradients: bool = False
 
     def __post_init__(self) -> None:
-        op_type = f"Normops>{self.name}"
-        OPS[op_type] = self
-        tf.RegisterGradient(op_type)(self.gradient or self._stock_gradient)
-        batching.register(op_type, self.batched_inputs, self.stock_form_of)
+        OPS[self._type] = self
+        tf.RegisterGradient(self._type)(self._differentiate)
+        batching.register(self._type, self.batched_inputs, self.stock_form_of)
+
+    @property
+    def _type(self) -> str:
+        return f"Normops>{self.name}"
+
+    def _differentiate(self, op: tf.Operation, *gradients: tf.Tensor) -> Any:
+        if self.saves_gradients:
+            set_flag(op, self._type, "saves_gradients")
+        return (self.gradient or self._stock_gradient)(op, *gradients)
 
     def __call__(self, *inputs: tf.Tensor, name: str | None = None, **attrs: Any) -> Tensors:
         """The outputs, from the kernel if it can run and every attribute is a constant."""
@@ -59,6 +71,8 @@ class Op:
 
     def _kernel(self, *inputs: tf.Tensor, **attrs: Any) -> Tensors:
         as_text = {name: repr(attrs[name]) for name in self.float_attrs}
+        if self.saves_gradients:
+            attrs["saves_gradients"] = is_taped(inputs)
         outputs: Tensors = tf.nest.flatten(self.raw(*inputs, **attrs | as_text))
         return outputs[: len(outputs) - self.saved_outputs]
 

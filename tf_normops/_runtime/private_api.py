@@ -70,6 +70,22 @@ def requested(op: tf.Operation, *inputs: int) -> list[int]:
     return [int(index not in skipped) for index in inputs]
 
 
+def is_taped(inputs: Sequence[tf.Tensor]) -> bool:
+    """Whether an op on these inputs would run at once, and a gradient tape would record it."""
+    return tf.executing_eagerly() and bool(record.should_record_backprop(inputs))
+
+
+def set_flag(op: tf.Operation, op_type: str, flag: str) -> None:
+    """Sets a boolean attribute of the node whose gradient is being built, if that is in a graph.
+
+    TensorFlow too rewrites a forward node for its gradient's sake, as when it differentiates a
+    loop. A tape passes a stand-in for the node, which is why it is found through its output.
+    """
+    output = op.outputs[0]
+    if tf.is_symbolic_tensor(output) and output.op.type == op_type:
+        output.op._set_attr(flag, tf.compat.v1.AttrValue(b=True))
+
+
 def inherited_variable_creators() -> Sequence[Any]:
     """Those that a strategy has handed to this replica's thread, outermost first."""
     stack = getattr(threading.current_thread(), "_variable_creator_stack", None)

@@ -85,7 +85,7 @@ def for_device(device: str) -> Iterator[None]:
     >>> batch = tf.TensorSpec([64], tf.int32), tf.TensorSpec([64, 128])
     >>> with tf_normops.for_device("GPU"):
     ...     graph = loss.get_concrete_function(*batch).graph
-    >>> any(op.type == "Normops>MiningLoss" for op in graph.get_operations())  # a CPU kernel
+    >>> any(op.type == "Normops>MiningLossV2" for op in graph.get_operations())  # a CPU kernel
     False
     """
     if not isinstance(device, str) or device.upper() not in ("CPU", "GPU"):

@@ -7,6 +7,7 @@ from tf_normops.layers._base import register
 from tf_normops.layers._centers import ArcFace, CosFace
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance
 from tf_normops.layers._index import NearestNeighbors
+from tf_normops.layers._info_nce import InfoNCE
 from tf_normops.layers._normalization import CrossChannelNormalization, L2Normalization
 
 # No layer takes the same inputs as these, so a Lambda around them must be able to load.
@@ -19,6 +20,7 @@ __all__ = [
     "CosFace",
     "CosineSimilarity",
     "CrossChannelNormalization",
+    "InfoNCE",
     "L2Distance",
     "L2Normalization",
     "NearestNeighbors",

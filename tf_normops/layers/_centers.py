@@ -13,7 +13,7 @@ from tf_normops.layers._base import Layer, Shape, register
 from tf_normops.losses._base import whole_samples
 from tf_normops.losses._batch import blank_absent, sample_weights
 from tf_normops.losses._center_losses import (
-    Target,
+    Margin,
     additive_margin,
     angular_margin,
     center_loss,
@@ -22,7 +22,7 @@ from tf_normops.losses._center_losses import (
 
 
 class _CenterLoss(Layer):
-    _target: ClassVar[Target]
+    _apply_margin: ClassVar[Margin]
     _has_state = True
 
     def __init__(
@@ -82,14 +82,15 @@ class _CenterLoss(Layer):
         present = tf.not_equal(weights, 0)
         embeddings = blank_absent(embeddings, present)
         labels = tf.where(present, labels, tf.zeros_like(labels))
-        losses = weights * center_loss(
+        losses = center_loss(
             name,
             labels,
             embeddings,
             tf.convert_to_tensor(self.centers),
             self.scale,
             self.margin,
-            type(self)._target,
+            type(self)._apply_margin,
+            weights,
         )
         self.add_loss(
             tf.math.divide_no_nan(tf.reduce_sum(losses), tf.cast(tf.size(losses), losses.dtype))
@@ -177,7 +178,7 @@ class ArcFace(_CenterLoss):
     """
 
     _function = "losses.arcface_loss"
-    _target = angular_margin
+    _apply_margin = angular_margin
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.5, **kwargs: Any
@@ -214,7 +215,7 @@ class CosFace(_CenterLoss):
     """
 
     _function = "losses.cosface_loss"
-    _target = additive_margin
+    _apply_margin = additive_margin
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.35, **kwargs: Any

@@ -76,7 +76,8 @@ class BatchLoss(Loss):
             y_pred = self._predictions(arguments.tensor(name, "y_pred", y_pred, self.dtype))
             if mask is not None:
                 weights = sample_weights(name, sample_weight, y_pred)
-                sample_weight = tf.where(whole_samples(mask, y_pred), weights, 0)
+                sample_weight = tf.where(self._whole_samples(mask, y_pred), weights, 0)
+                y_pred._keras_mask = mask  # which a cast has dropped
             token = _weights.set(sample_weight)
             try:
                 loss = tf.cast(tf.reduce_sum(self.call(y_true, y_pred)), self.dtype)
@@ -85,6 +86,9 @@ class BatchLoss(Loss):
             # Keras's own losses divide by the replicas exactly when they take a mean.
             replicas = 1 if self.reduction in (None, "none", "sum") else replica_count()
             return loss / replicas if replicas > 1 else loss
+
+    def _whole_samples(self, mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return whole_samples(mask, y_pred)
 
     def _predictions(self, y_pred: tf.Tensor) -> tf.Tensor:
         """In this loss's dtype, or in 16 bits where the function would widen them to it.
@@ -101,9 +105,17 @@ class BatchLoss(Loss):
         return type(self)._function(y_true, y_pred, sample_weight=sample_weight, **self._options())
 
 
-def whole_samples(mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-    """Whether each sample has all of its vectors. A vector is there if any element is."""
+def whole_vectors(mask: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+    """From a Keras mask, whether each vector of `points` is there. It is if any element is."""
     mask = tf.cast(mask, tf.bool)
-    if mask.shape.rank == y_pred.shape.rank:
-        mask = tf.reduce_any(mask, -1)
+    if mask.shape.rank == points.shape.rank:
+        return tf.reduce_any(mask, -1)
+    if mask.shape.rank == 1 and points.shape.rank == 3:
+        return tf.broadcast_to(mask[:, None], tf.shape(points)[:2])
+    return mask
+
+
+def whole_samples(mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+    """Whether each sample has all of its vectors."""
+    mask = whole_vectors(mask, y_pred)
     return tf.reduce_all(mask, list(range(1, mask.shape.rank)))

@@ -7,31 +7,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._ops.cross_entropy import Softmax, cross_entropies, with_rows
 from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
+from tf_normops._ops.pairwise_logsumexp import hints_for
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.metrics import root
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
 from tf_normops.losses._batch import require_exact
 
-# From unit embeddings, their own unit centres and the margin, to what stands for their cosines.
-Target = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
-
-
-def _with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The table and some of its rows. Their gradients are added in place, with no second table."""
-
-    @tf.custom_gradient
-    def both(table: tf.Tensor) -> Any:
-        def gradient(dtable: tf.Tensor, drows: tf.Tensor) -> tf.Tensor:
-            return tf.tensor_scatter_nd_add(dtable, rows[:, None], drows)
-
-        return [tf.identity(table), tf.gather(table, rows)], unconverted(gradient)
-
-    if (table.shape.num_elements() or math.inf) < 2**16:  # too small for that to matter
-        return table, tf.gather(table, rows)
-    whole, taken = both(table)
-    return whole, taken
+# From the embeddings, the centres, the labels and the margin, to the centres again and what is
+# added to each embedding's cosine with its own.
+Margin = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
 def _checked_points(function: str, y_pred: Any, centers: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -68,19 +54,25 @@ def _checked_labels(
 
 
 def center_loss(
-    function: str, y_true: Any, y_pred: Any, centers: Any, scale: Any, margin: Any, target: Target
+    function: str,
+    y_true: Any,
+    y_pred: Any,
+    centers: Any,
+    scale: Any,
+    margin: Any,
+    apply_margin: Margin,
+    weights: tf.Tensor | None = None,
 ) -> tf.Tensor:
     checks, hints = arguments.Checks(function), hints_for(y_pred, True, arguments.constant(scale))
     embeddings, centers = _checked_points(function, y_pred, centers)
     labels = _checked_labels(checks, y_true, embeddings, centers)
-    unit, centers = directions(embeddings), directions(centers)
-    scale = checks.guard(arguments.scalar(function, "scale", scale, unit.dtype))
-    margin = arguments.scalar(function, "margin", margin, unit.dtype)
+    scale = checks.guard(arguments.scalar(function, "scale", scale, embeddings.dtype))
+    margin = arguments.scalar(function, "margin", margin, embeddings.dtype)
 
-    centers, own = _with_rows(centers, labels)
+    centers, shifts = apply_margin(embeddings, centers, labels, margin)
     classes = tf.cast(tf.range(size(centers)), tf.int64)
-    wrong = logsumexps(unit * scale, centers, None, labels, classes, hints=hints)[0]
-    return tf.nn.softplus(wrong - scale * target(unit, own, margin))
+    softmax = Softmax(embeddings, centers, scale, None, labels, classes, weights, True, hints)
+    return cross_entropies(softmax, labels, scale * shifts)
 
 
 def check_angle(function: str, margin: Any) -> None:
@@ -93,18 +85,24 @@ def check_angle(function: str, margin: Any) -> None:
         )
 
 
-def additive_margin(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(unit * own, 1) - margin
+def additive_margin(
+    embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor, margin: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    return centers, tf.fill([size(embeddings)], -margin)
 
 
-def angular_margin(unit: tf.Tensor, own: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
+def angular_margin(
+    embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor, margin: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    centers, own = with_rows(centers, labels)
+    unit, own = directions(embeddings), directions(own)
     cosine = tf.reduce_sum(unit * own, 1)
     # Near 0 and π, 1 - cos² has lost its digits. What the embedding has across its centre has not.
     across = tf.reduce_sum(tf.square(unit - cosine[:, None] * own), 1)
     sine = root(tf.where(tf.abs(cosine) < 0.5, 1 - cosine * cosine, across))
-    widened = cosine * tf.cos(margin) - sine * tf.sin(margin)
+    shifts = cosine * (tf.cos(margin) - 1) - sine * tf.sin(margin)
     past_pi = (margin > 0) & (cosine < -tf.cos(margin))
-    return tf.where(past_pi, cosine - margin * tf.sin(margin), widened)
+    return centers, tf.where(past_pi, -margin * tf.sin(margin), shifts)
 
 
 @unconverted

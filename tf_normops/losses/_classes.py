@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops.losses._base import BatchLoss, Loss, register
+from tf_normops._tensors import with_shape
+from tf_normops.losses._base import BatchLoss, Loss, register, whole_vectors
 from tf_normops.losses._batch import check_temperature, column, sample_weights
-from tf_normops.losses._info_nce import info_nce_loss
+from tf_normops.losses._info_nce import Options, info_nce_loss
 from tf_normops.losses._margin_losses import (
     DistanceMetric,
     check_distance_metric,
@@ -15,8 +16,8 @@ from tf_normops.losses._margin_losses import (
     triplet_hard_loss,
     triplet_semihard_loss,
 )
-from tf_normops.losses._replicas import gathered
 from tf_normops.losses._supcon import supcon_loss
+from tf_normops.losses._two_towers import Towers, losses_and_mean
 
 
 @register
@@ -144,9 +145,13 @@ class ContrastiveLoss(Loss):
 class InfoNCELoss(BatchLoss):
     """The mean of `info_nce_loss` over the pairs that are present.
 
-    `y_pred` has shape `(B, 2, D)`: each query, and its right candidate. `y_true` holds the
-    candidates' ids. Candidates with equal ids are not each other's wrong answers, so where no two
-    are the same, give each pair an id of its own.
+    `y_pred` has shape `(B, 1 + C, D)`: each query, its right candidate, and any hard negatives.
+    Every query meets the candidates of all. `y_true` holds the candidates' ids, as `(B, C)`, or
+    those of the right ones alone. A candidate with the id of a query's right one is no wrong answer
+    for it, so where no two are the same, give each an id of its own. After the first column, an id
+    of -1 marks padding.
+
+    For a sampling correction or a learned temperature, use `tf_normops.layers.InfoNCE`.
 
     >>> pairs = tf.stack([tf.eye(2), tf.eye(2)], 1)
     >>> print(f"{tf_normops.losses.InfoNCELoss(temperature=1.0)([7, 9], pairs):.4f}")
@@ -174,22 +179,27 @@ class InfoNCELoss(BatchLoss):
 
     def _weighted(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any) -> tf.Tensor:
         name = type(self).__name__
-        if not y_pred.shape.is_compatible_with([None, 2, None]):
+        if not y_pred.shape.is_compatible_with([None] * 3) or y_pred.shape[1:2] in ([0], [1]):
             raise ValueError(
-                f"{name}: y_pred has shape {y_pred.shape}, but must be (batch, 2, features); stack "
-                "the queries and the candidates with keras.ops.stack([queries, candidates], 1)"
+                f"{name}: y_pred has shape {y_pred.shape}, but must be (batch, 2, features), or "
+                "have more than 2 with hard negatives; stack the queries and the candidates with "
+                "keras.ops.stack([queries, candidates], 1)"
             )
-        queries, candidates = tf.unstack(y_pred, 2, 1)
-        options = self._options() | {"candidate_ids": y_true, "sample_weight": sample_weight}
-        losses = info_nce_loss(queries, candidates, **options)
-        present = tf.cast(
-            tf.not_equal(sample_weights(name, sample_weight, queries), 0), losses.dtype
-        )
-        sums = tf.reduce_sum(tf.stack([losses, present], 1), 0, keepdims=True)
-        total, count = tf.unstack(
-            tf.reduce_sum(gathered([sums])[0] if self.across_replicas else sums, 0)
-        )
-        return total / tf.maximum(count, 1)
+        queries, candidates = _split(with_shape(y_pred, [None] * 3))
+        mask = getattr(y_pred, "_keras_mask", None)
+        masks = (None, None) if mask is None else _split(whole_vectors(mask, y_pred))
+        towers = Towers(queries, candidates, y_true, None, sample_weight, *masks)
+        return losses_and_mean(name, towers, Options(**self._options()))[1]
+
+    def _whole_samples(self, mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        """A hard negative that is masked is absent, but its query stays."""
+        return tf.reduce_all(whole_vectors(mask, y_pred)[:, :2], 1)
+
+
+def _split(stacked: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """What is the queries', and what the candidates'."""
+    first, rest = tf.split(stacked, [1, -1], 1)
+    return tf.squeeze(first, 1), rest
 
 
 @register

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.l2_normalize import directions
+from tf_normops._ops.cross_entropy import Softmax, cross_entropies
 from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.logsumexp import safe_logsumexp
-from tf_normops._tensors import in_compute_type, size, take_rows
+from tf_normops._tensors import COMPUTE_DTYPES, first_rows, size, take_rows
 from tf_normops.losses._batch import (
     as_ids,
     blank_absent,
@@ -19,16 +19,28 @@ from tf_normops.losses._batch import (
     require_exact,
     sample_weights,
 )
-from tf_normops.losses._replicas import gathered, replica_count, replica_number
+from tf_normops.losses._replicas import gathered, replica_count, replica_number, rows_before
 
 # By default a candidate's id is its row, and each replica has a range of so many ids of its own.
 _IDS_OF_A_REPLICA = 2**40
+# The id of every later candidate, if only the right ones have ids. No string or float becomes it.
+_NO_ID = -(2**63)
 
 
-class _Candidates(NamedTuple):
+class Options(NamedTuple):
+    temperature: Any
+    normalize: bool
+    symmetric: bool
+    across_replicas: bool
+
+
+class Candidates(NamedTuple):
+    """The right one of each query comes first. None stands for what the caller has not given."""
+
     points: tf.Tensor
-    bias: tf.Tensor  # what is added to a candidate's logits; -inf for one that is absent
-    ids: tf.Tensor
+    ids: tf.Tensor | None  # of all, or of the right ones alone
+    sampling_probability: Any
+    mask: tf.Tensor | None  # those that are present
 
 
 @unconverted
@@ -53,8 +65,8 @@ def info_nce_loss(
         candidates: Of shape `(M, D)` and the same dtype, with M >= N.
         temperature: A number above 0, or a variable.
         normalize: Whether the vectors are first scaled to unit length.
-        symmetric: Whether to average with the loss of each candidate over the queries, which has no
-            probability term. That is CLIP's loss, and needs M = N.
+        symmetric: Whether to average with the loss of each right candidate over the queries, which
+            has no probability term. That is CLIP's loss.
         candidate_ids: Whole numbers or strings, of shape `(M,)`. Another candidate with the right
             one's id is left out.
         sampling_probability: Of shape `(M,)`: how likely each candidate is to be in a batch.
@@ -70,115 +82,121 @@ def info_nce_loss(
     >>> print(f"{losses[0]:.2e}")
     9.36e-14
     """
-    checks = arguments.Checks("info_nce_loss")
-    names = "queries", "candidates"
-    queries, candidates = arguments.point_matrices(checks.function, names, queries, candidates)
-    _require_a_candidate_for_each(checks, queries, candidates, symmetric)
-    weights = sample_weights(checks.function, sample_weight, queries)
-    query_mask, mask = (None, None) if sample_weight is None else _masks(weights, candidates)
-    ids = _checked_ids(checks, candidate_ids, candidates, mask, across_replicas)
-    bias = _checked_bias(checks, sampling_probability, candidates, mask, weights.dtype)
-    scale = checks.guard(inverse_temperature(checks, temperature, weights.dtype))
-    largest_logit = constant_inverse(temperature) if sampling_probability is None else None
-    hints = hints_for(queries, normalize, largest_logit)
-
-    queries = _prepared(queries, query_mask, normalize) * scale
-    own = _Candidates(_prepared(candidates, mask, normalize), bias, ids)
-    right = _Candidates(*(_first_rows(part, queries) for part in own))
-    pool = own if mask is None else own._replace(bias=tf.where(mask, bias, -math.inf))
-    pool = _Candidates(*gathered(pool)) if across_replicas else pool
-
-    right_logits = tf.reduce_sum(queries * right.points, 1)
-    row_mask = tf.not_equal(weights, 0) if symmetric else None
-    wrong, wrong_queries = logsumexps(
-        queries, pool.points, pool.bias, right.ids, pool.ids, row_mask, hints
+    function, names = "info_nce_loss", ("queries", "candidates")
+    queries, points = arguments.point_matrices(function, names, queries, candidates)
+    weights = None if sample_weight is None else sample_weights(function, sample_weight, queries)
+    ids = candidate_ids
+    if ids is not None:
+        ids = arguments.tensor(function, "candidate_ids", ids)
+        ids = arguments.one_for_each(function, "candidate_ids", ids, points)
+    mask = None if weights is None else _present_candidates(weights, points)
+    options = Options(temperature, normalize, symmetric, across_replicas)
+    return info_nce(
+        function, queries, Candidates(points, ids, sampling_probability, mask), weights, options
     )
-    # Unlike logsumexp(all) - right, this stays accurate as it nears 0.
-    losses = tf.nn.softplus(wrong - (right_logits + right.bias))
-    if symmetric:
-        wrong_queries = _own_columns(wrong_queries, queries, across_replicas)
-        losses = (losses + tf.nn.softplus(wrong_queries - right_logits)) / 2
-    return losses if query_mask is None else weights * tf.where(query_mask, losses, 0)
+
+
+def info_nce(
+    function: str,
+    queries: tf.Tensor,
+    candidates: Candidates,
+    weights: tf.Tensor | None,
+    options: Options,
+) -> tf.Tensor:
+    """Each query's weighted loss."""
+    checks, dtype = arguments.Checks(function), COMPUTE_DTYPES[queries.dtype]
+    _require_a_candidate_for_each(checks, queries, candidates.points)
+    ids = _checked_ids(checks, candidates, options.across_replicas)
+    bias = _checked_bias(checks, candidates, dtype)
+    scale = checks.guard(inverse_temperature(checks, options.temperature, dtype))
+    has_bias = candidates.sampling_probability is not None
+    largest_logit = None if has_bias else constant_inverse(options.temperature)
+    hints = hints_for(queries, options.normalize, largest_logit)
+
+    queries = blank_absent(queries, None if weights is None else tf.not_equal(weights, 0))
+    right_ids, offsets = first_rows(ids, queries), first_rows(bias, queries) if has_bias else None
+    points, labels = blank_absent(candidates.points, candidates.mask), None
+    bias = bias if candidates.mask is None else tf.where(candidates.mask, bias, -math.inf)
+    if options.across_replicas and replica_count() > 1:
+        labels = rows_before(points) + tf.cast(tf.range(size(queries)), tf.int64)
+        points, bias, ids = gathered([points, bias, ids])
+
+    softmax = Softmax(
+        queries, points, scale, bias, right_ids, ids, weights, options.normalize, hints
+    )
+    return (_both_ways if options.symmetric else cross_entropies)(softmax, labels, offsets)
+
+
+def _both_ways(softmax: Softmax, labels: tf.Tensor | None, offsets: tf.Tensor | None) -> tf.Tensor:
+    """The mean of `cross_entropies`, and of each right candidate's over the queries.
+
+    There are `labels` only if the candidates are those of all replicas.
+    """
+    x, y = softmax.operands()
+    weights = softmax.weights
+    present = tf.ones([size(x)], tf.bool) if weights is None else tf.not_equal(weights, 0)
+    rows, columns = logsumexps(
+        x, y, softmax.bias, softmax.x_ids, softmax.y_ids, present, softmax.hints
+    )
+    if labels is None:
+        own, columns = first_rows(y, x), first_rows(columns, x)
+    else:
+        columns = safe_logsumexp(gathered([columns[None]])[0], 0)
+        own, columns = take_rows(y, labels), take_rows(columns, labels)
+    right = tf.reduce_sum(x * own, 1)
+    forward = tf.nn.softplus(rows - (right if offsets is None else right + offsets))
+    return softmax.weighted((forward + tf.nn.softplus(columns - right)) / 2)
 
 
 def _require_a_candidate_for_each(
-    checks: arguments.Checks, queries: tf.Tensor, candidates: tf.Tensor, symmetric: bool
+    checks: arguments.Checks, queries: tf.Tensor, candidates: tf.Tensor
 ) -> None:
     needed, given = size(queries), size(candidates)
     rule = (
-        f"there must be {'exactly' if symmetric else 'at least'} as many candidates as "
+        "there must be at least as many candidates as "
         f"queries{f', {needed}' if isinstance(needed, int) else ''}, but their number is"
     )
-    checks.require(given == needed if symmetric else given >= needed, rule, given)
+    checks.require(given >= needed, rule, given)
 
 
-def _masks(weights: tf.Tensor, candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The queries that are present, and the candidates. One that has no query always is."""
-    present, row = tf.not_equal(weights, 0), tf.range(size(candidates))
-    return present, tf.gather(tf.concat([present, [True]], 0), tf.minimum(row, size(weights)))
+def _extended(values: tf.Tensor, filler: Any, candidates: tf.Tensor) -> tf.Tensor:
+    """With `filler` for the candidates that `values` does not reach."""
+    values_then_filler = tf.concat([values, tf.constant([filler], values.dtype)], 0)
+    return tf.gather(values_then_filler, tf.minimum(tf.range(size(candidates)), size(values)))
+
+
+def _present_candidates(weights: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
+    """One that has no query always is."""
+    return _extended(tf.not_equal(weights, 0), True, candidates)
 
 
 def _checked_ids(
-    checks: arguments.Checks,
-    given: Any,
-    candidates: tf.Tensor,
-    mask: tf.Tensor | None,
-    across_replicas: bool,
+    checks: arguments.Checks, candidates: Candidates, across_replicas: bool
 ) -> tf.Tensor:
-    if given is None:
-        rows = tf.cast(tf.range(size(candidates)), tf.int64)
+    points, ids, _, mask = candidates
+    if ids is None:
+        rows = tf.cast(tf.range(size(points)), tf.int64)
         return rows + replica_number() * _IDS_OF_A_REPLICA if across_replicas else rows
-    ids = arguments.tensor(checks.function, "candidate_ids", given)
-    ids = arguments.one_for_each(checks.function, "candidate_ids", ids, candidates)
     if ids.dtype == tf.bool:
         raise TypeError(f"{checks.function}: candidate_ids has dtype bool, but must be integers")
     if ids.dtype.is_floating:
+        mask = None if mask is None else first_rows(mask, ids)
         require_exact(checks, "candidate_ids", ids, mask)
         whole = tf.equal(ids, tf.floor(ids))
         rule = "candidate_ids must be whole numbers, but holds"
         checks.require(whole if mask is None else whole | ~mask, rule, ids)
-    return as_ids(ids)
+    has_all = points.shape[0] is not None and ids.shape[0] == points.shape[0]
+    return as_ids(ids) if has_all else _extended(as_ids(ids), _NO_ID, points)
 
 
-def _checked_bias(
-    checks: arguments.Checks,
-    given: Any,
-    candidates: tf.Tensor,
-    mask: tf.Tensor | None,
-    dtype: tf.DType,
-) -> tf.Tensor:
+def _checked_bias(checks: arguments.Checks, candidates: Candidates, dtype: tf.DType) -> tf.Tensor:
     """The correction for how likely each candidate is to be sampled."""
+    points, _, given, mask = candidates
     if given is None:
-        return tf.zeros([size(candidates)], dtype)
+        return tf.zeros([size(points)], dtype)
     name = "sampling_probability"
     probability = tf.cast(arguments.tensor(checks.function, name, given, dtype), dtype)
-    probability = arguments.one_for_each(checks.function, name, probability, candidates)
+    probability = arguments.one_for_each(checks.function, name, probability, points)
     probability = probability if mask is None else tf.where(mask, probability, 1)
     checks.require(probability > 0, f"{name} must be above 0, but holds", probability)
     return -tf.math.log(probability)
-
-
-def _prepared(points: tf.Tensor, mask: tf.Tensor | None, normalize: bool) -> tf.Tensor:
-    points = blank_absent(in_compute_type(points), mask)
-    return directions(points) if normalize else points
-
-
-def _first_rows(values: tf.Tensor, queries: tf.Tensor) -> tf.Tensor:
-    """One row of `values` for each query.
-
-    XLA drops the check that there are enough. So the last row is repeated where there are too few,
-    and the result is then NaN and not an error about shapes. A slice would also lose XLA's bound on
-    a batch size that depends on data.
-    """
-    if queries.shape[0] is not None and values.shape[0] is not None:
-        return values if values.shape[0] == queries.shape[0] else values[: queries.shape[0]]
-    return take_rows(values, tf.minimum(tf.range(size(queries)), size(values) - 1))
-
-
-def _own_columns(columns: tf.Tensor, queries: tf.Tensor, across_replicas: bool) -> tf.Tensor:
-    """For each of this replica's candidates, the logsumexp over the queries of all replicas."""
-    if not across_replicas or replica_count() == 1:
-        return _first_rows(columns, queries)
-    parts, counts = gathered([columns[None], tf.cast([size(queries)], tf.int64)])
-    first = tf.cast(tf.reduce_sum(counts[: replica_number()]), tf.int32)
-    return safe_logsumexp(parts[:, first : first + size(queries)], 0)

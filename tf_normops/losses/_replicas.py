@@ -28,6 +28,13 @@ def gathered(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     ]
 
 
+def rows_before(tensor: tf.Tensor) -> tf.Tensor:
+    """Where this replica's rows begin among the gathered ones."""
+    counts = gathered([tf.shape(tensor, tf.int64)[:1]])[0]
+    earlier = tf.range(replica_count(), dtype=tf.int64) < replica_number()
+    return tf.reduce_sum(tf.where(earlier, counts, 0))
+
+
 def as_function_result(loss: tf.Tensor) -> tf.Tensor:
     """On several replicas a scalar loss gets shape (1,), since Keras divides no scalar by them."""
     return loss if replica_count() == 1 else tf.reshape(loss, [1])

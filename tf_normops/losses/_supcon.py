@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._ops.cross_entropy import Softmax, weighted_logsumexps
 from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
+from tf_normops._ops.pairwise_logsumexp import hints_for
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import size
 from tf_normops.losses._batch import (
@@ -48,14 +49,14 @@ def supcon_loss(
     mask = present if sample_weight is not None or across_replicas else None
 
     unit = directions(blank_absent(embeddings, mask))
-    scaled, row = unit * scale, tf.cast(tf.range(size(labels)), tf.int64)
-    bias = tf.where(present, tf.zeros([], unit.dtype), -math.inf)
-    all_others = logsumexps(scaled, unit, bias, row, row, hints=hints)[0]
     classes = _Classes(labels, tf.cast(present, unit.dtype))
-    terms = all_others - tf.reduce_sum(scaled * classes.mean_of_positives(unit, mask), 1)
-
     anchors = present & classes.have_a_positive_and_a_negative()
-    total = tf.reduce_sum(weights * tf.where(anchors | tf.math.is_nan(terms), terms, 0))
+    weights *= tf.cast(anchors, unit.dtype)
+    row = tf.cast(tf.range(size(labels)), tf.int64)
+    bias = tf.where(present, tf.zeros([], unit.dtype), -math.inf)
+    softmax = Softmax(unit, unit, scale, bias, row, row, weights, False, hints)
+    positives = scale * tf.reduce_sum(unit * classes.mean_of_positives(unit, mask), 1)
+    total = tf.reduce_sum(weighted_logsumexps(softmax) - weights * positives)
     count = tf.reduce_sum(tf.cast(anchors, total.dtype))
     return as_function_result(total / tf.maximum(count, 1))
 

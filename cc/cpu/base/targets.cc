@@ -34,8 +34,10 @@ int64_t ProcessorTargets() {
   const bool avx3_dl = avx3 && HAS("avx512vnni") && HAS("avx512vbmi") && HAS("avx512vbmi2") &&
                        HAS("avx512bitalg") && HAS("avx512vpopcntdq") && HAS("vpclmulqdq") &&
                        HAS("vaes") && HAS("gfni");
+  const bool avx3_zen4 = avx3_dl && HAS("avx512bf16");
 #undef HAS
-  return HWY_SSE2 | sse4 * HWY_SSE4 | avx2 * HWY_AVX2 | avx3 * HWY_AVX3 | avx3_dl * HWY_AVX3_DL;
+  return HWY_SSE2 | sse4 * HWY_SSE4 | avx2 * HWY_AVX2 | avx3 * HWY_AVX3 | avx3_dl * HWY_AVX3_DL |
+         avx3_zen4 * HWY_AVX3_ZEN4;
 #else
   return HWY_STATIC_TARGET;
 #endif

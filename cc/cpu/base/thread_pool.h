@@ -2,6 +2,7 @@
 #ifndef NORMOPS_CPU_BASE_THREAD_POOL_H_
 #define NORMOPS_CPU_BASE_THREAD_POOL_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -22,6 +23,14 @@ struct ThreadPool {
   std::function<void(std::function<void()>)> schedule;
   std::function<bool()> is_cancelled = nullptr;
 };
+
+// Where the order of a sum fixes how it is cut into tasks, a large one is cut for so many threads.
+inline constexpr int64_t kManyThreads = 32;
+
+// As many as are worth waking for so many pairs of points.
+inline int ThreadsForPairs(double pairs, int64_t length, const ThreadPool& pool) {
+  return std::clamp<double>(pairs * (length + 8) / (256 << 10), 1, pool.threads);
+}
 
 // One thread's view of the tasks of a parallel loop.
 //

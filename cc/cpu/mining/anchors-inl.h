@@ -171,15 +171,18 @@ class AnchorRows {
   int64_t first_ = 0;
 };
 
-// Each thread calls make_worker() once, and Run(block) on the result for its blocks of anchors.
+// Each thread calls make_worker() once, and Run(block) on the result for its blocks of anchors. No
+// result may depend on where the blocks begin.
 template <class Metric, class MakeWorker>
 void ForEachAnchorBlock(const MiningBatch<Metric>& batch, Range anchors, MakeWorker make_worker) {
-  RunWorkers(batch.pool, batch.threads, CeilDiv(anchors.size(), kBlockAnchors),
+  const int64_t size = std::clamp<int64_t>(anchors.size() / batch.threads / kTileRows * kTileRows,
+                                           kTileRows, kBlockAnchors);
+  RunWorkers(batch.pool, batch.threads, CeilDiv(anchors.size(), size),
              [&](TaskQueue& queue) HWY_ATTR {
                auto worker = make_worker();
                for (; !queue.empty(); queue.pop()) {
-                 const int64_t first = anchors.begin + queue.front() * kBlockAnchors;
-                 worker.Run(Range{first, std::min(first + kBlockAnchors, anchors.end)});
+                 const int64_t first = anchors.begin + queue.front() * size;
+                 worker.Run(Range{first, std::min(first + size, anchors.end)});
                }
              });
 }

@@ -4,11 +4,13 @@
 
 #include "cc/core/mining_args.h"
 #include "cc/cpu/backend.h"
+#include "cc/cpu/base/counters.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cc/cpu/mining/mining.cc"
 #include "hwy/foreach_target.h"
 
+#include "cc/cpu/base/scale-inl.h"
 #include "cc/cpu/mining/lifted_loss-inl.h"
 #include "cc/cpu/mining/triplet_loss-inl.h"
 
@@ -59,31 +61,34 @@ void MiningIn(const MiningArgs& args, const ThreadPool& pool) {
   fill(args.dmargin, 0, 1, dmargin);
 }
 
-void Mining(const MiningArgs& args, const ThreadPool& pool) {
+void Mining(MiningArgs args, const ThreadPool& pool) {
+  if (!args.saves_gradients) args.dx = nullptr;
   VisitComputeType(args.dtype, [&](auto compute) {
-    VisitMetric(args.metric,
-                [&](auto core) { MiningIn<decltype(compute), decltype(core)>(args, pool); });
+    using F = decltype(compute);
+    VisitMetric(args.metric, [&](auto core) { MiningIn<F, decltype(core)>(args, pool); });
+    if (!args.saves_gradients && args.dmargin) *static_cast<F*>(args.dmargin) = NAN;
   });
+  ++(args.dx ? gradient_sweeps : value_sweeps);
 }
 
 template <class T>
-void Scale(const void* from, Compute<T> factor, int64_t count, void* to) {
+void MiningGradIn(const MiningGradArgs& args, const ThreadPool& pool) {
   using F = Compute<T>;
-  ForEachVec<F>(0, count, [&](auto at, int64_t) HWY_ATTR {
-    at.Store(hn::Mul(at.Load(static_cast<const F*>(from)), hn::Set(Tag<F>(), factor)),
-             static_cast<T*>(to));
-  });
+  const void *dx = args.saved_dx, *dweights = args.saved_dweights, *dmargin = args.saved_dmargin;
+  Scratch<F> new_dx;
+  if (std::isnan(*static_cast<const F*>(dmargin))) {
+    new_dx.resize(args.rows * args.length);
+    Mining({args, nullptr, new_dx.data(), args.dweights, args.dmargin, true}, pool);
+    dx = new_dx.data(), dweights = args.dweights, dmargin = args.dmargin;
+  }
+  const F dloss = *static_cast<const F*>(args.dloss);
+  ScaleInto<T>(dx, dloss, args.rows * args.length, args.dx, pool);
+  ScaleInto<F>(dweights, dloss, args.rows, args.dweights, pool);
+  ScaleInto<F>(dmargin, dloss, 1, args.dmargin, pool);
 }
 
-void MiningGrad(const MiningGradArgs& args) {
-  VisitType(args.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    using F = Compute<T>;
-    const F dloss = *static_cast<const F*>(args.dloss);
-    Scale<T>(args.saved_dx, dloss, args.rows * args.length, args.dx);
-    Scale<F>(args.saved_dweights, dloss, args.rows, args.dweights);
-    Scale<F>(args.saved_dmargin, dloss, 1, args.dmargin);
-  });
+void MiningGrad(const MiningGradArgs& args, const ThreadPool& pool) {
+  VisitType(args.dtype, [&](auto stored) { MiningGradIn<decltype(stored)>(args, pool); });
 }
 
 }  // namespace
@@ -103,8 +108,8 @@ void Run(const MiningArgs& args, const ThreadPool& pool) {
 
 HWY_EXPORT(MiningGrad);
 template <>
-void Run(const MiningGradArgs& args, const ThreadPool&) {
-  HWY_DYNAMIC_DISPATCH(MiningGrad)(args);
+void Run(const MiningGradArgs& args, const ThreadPool& pool) {
+  HWY_DYNAMIC_DISPATCH(MiningGrad)(args, pool);
 }
 
 }  // namespace normops::cpu

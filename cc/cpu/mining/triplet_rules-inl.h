@@ -12,23 +12,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
-#include "cc/cpu/mining/anchors-inl.h"
+#include "cc/cpu/mining/buckets-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class F>
-struct Neighbor {
-  F distance;
-  int64_t sample;
-};
-
-template <class F>
 struct TripletRow {
-  std::vector<Neighbor<F>>& positives;  // in the order of the input; a rule may reorder them
+  // The positives, in the order of the input. The distances go on to a whole SIMD vector.
+  const F* distances;
+  const int32_t* samples;
+  int64_t positives;
   Negatives<F> negatives;
   F margin;
   F* slopes;  // by the distance of each sample
@@ -46,8 +42,8 @@ struct HardRule {
 
   HWY_INLINE TripletTerms Mine(const TripletRow<F>& row) const {
     Neighbor<F> positive{0, -1};
-    for (const Neighbor<F>& other : row.positives) {
-      if (other.distance > positive.distance) positive = other;
+    for (int64_t i = 0; i < row.positives; ++i) {
+      if (row.distances[i] > positive.distance) positive = {row.distances[i], row.samples[i]};
     }
     const F nearest = row.negatives.Nearest(), gap = positive.distance - nearest;
     const F term =
@@ -63,108 +59,51 @@ struct HardRule {
 // Each positive against the nearest negative beyond it, or else the farthest.
 template <class F>
 class SemiHardRule {
-  static constexpr Tag<F> d{};
-  static constexpr int64_t L = kLanes<F>;
   static constexpr F kInfinity = std::numeric_limits<F>::infinity();
-  // Up to here, a pass over the row for each positive is faster than placing each negative.
-  static constexpr int64_t kFewPositives = 2 * L;
+  // Up to here, a pass over the row for each positive is faster than filling buckets.
+  static constexpr int64_t kFewPositives = kLanes<F>;
 
  public:
   static double Count(const Classes& classes) { return classes.positive_pairs; }
   static int64_t MostUsed(int64_t positives) { return 2 * positives; }
 
-  HWY_INLINE TripletTerms Mine(const TripletRow<F>& row) {
-    TripletTerms terms;
+  HWY_NOINLINE TripletTerms Mine(const TripletRow<F> row) {
+    // Each positive's negative. Its sample may be -1, to be found only if the triplet counts.
+    answers_.resize(row.positives);
+    if (row.positives <= kFewPositives) {
+      for (int64_t i = 0; i < row.positives; ++i) {
+        answers_[i] = {row.negatives.NearestBeyond(row.distances[i]), -1};
+      }
+    } else {
+      buckets_.Fill(row.negatives, row.distances, row.positives);
+      buckets_.Answer(row.distances, row.positives, answers_.data());
+    }
     Neighbor<F> farthest{0, -1};
-    // A negative's sample may be -1, to be found only if the triplet counts.
-    const auto add = [&](Neighbor<F> positive, Neighbor<F> negative) HWY_ATTR {
-      if (negative.distance == kInfinity) {
+    double sum = 0;
+    int64_t counted = 0;
+    for (int64_t i = 0; i < row.positives; ++i) {
+      Neighbor<F> negative = answers_[i];
+      if (HWY_UNLIKELY(negative.distance == kInfinity)) {
         if (farthest.sample < 0) {
           farthest.distance = row.negatives.Farthest();
           farthest.sample = row.negatives.Find(farthest.distance);
         }
         negative = farthest;
       }
-      const F term = row.margin + positive.distance - negative.distance;
-      if (term <= 0) return;
-      terms.sum += term;
-      terms.margin_slope += 1;
-      row.slopes[positive.sample] += 1;
-      row.slopes[negative.sample < 0 ? row.negatives.Find(negative.distance) : negative.sample] -=
-          1;
-    };
-    if (static_cast<int64_t>(row.positives.size()) <= kFewPositives) {
-      for (const Neighbor<F>& positive : row.positives) {
-        add(positive, {row.negatives.NearestBeyond(positive.distance), -1});
-      }
-      return terms;
+      const F term = row.margin + row.distances[i] - negative.distance;
+      if (term <= 0) continue;
+      if (negative.sample < 0) negative.sample = row.negatives.Find(negative.distance);
+      sum += term;
+      ++counted;
+      row.slopes[row.samples[i]] += 1;
+      row.slopes[negative.sample] -= 1;
     }
-    FillGaps(row);
-    Neighbor<F> beyond{kInfinity, -1};
-    for (int64_t i = row.positives.size(); i > 0; --i) {
-      if (gap_distances_[i] < beyond.distance) beyond = {gap_distances_[i], gap_samples_[i]};
-      add(row.positives[i - 1], beyond);
-    }
-    return terms;
+    return {sum, static_cast<double>(counted)};
   }
 
  private:
-  // Sorts the positives, and finds the nearest negative in each gap between them. Gap i holds the
-  // negatives that are farther than i positives.
-  HWY_NOINLINE void FillGaps(const TripletRow<F>& row) {
-    std::sort(row.positives.begin(), row.positives.end(),
-              [](const Neighbor<F>& a, const Neighbor<F>& b) { return a.distance < b.distance; });
-    const int64_t count = row.positives.size();
-    int64_t size = L;
-    while (size <= count) size *= 2;
-    boundaries_.assign(size, kInfinity);
-    for (int64_t i = 0; i < count; ++i) boundaries_[i] = row.positives[i].distance;
-
-    // A binary search in every lane. Its first steps need so few boundaries that a register holds
-    // them.
-    const hn::RebindToSigned<Tag<F>> di;
-    HWY_ALIGN F coarse_boundaries[L];
-    for (int64_t i = 0; i < L; ++i) coarse_boundaries[i] = boundaries_[(i + 1) * (size / L) - 1];
-    const Vec<F> coarse = hn::Load(d, coarse_boundaries);
-    const F* const distances = row.negatives.distances;
-    const int64_t padded_size = row.negatives.padded_size;
-    gaps_.resize(padded_size);
-    const auto advance = [&](auto gap, int64_t step, Vec<F> boundary, int64_t i) HWY_ATTR {
-      const auto passed = hn::RebindMask(di, hn::Lt(boundary, hn::Load(d, distances + i)));
-      return hn::Add(gap, hn::IfThenElseZero(passed, hn::Set(di, step)));
-    };
-    for (int64_t i = 0; i < padded_size; i += L) {
-      auto gap = hn::Zero(di);
-      HWY_UNROLL(4)
-      for (int64_t step = L / 2; step > 0; step /= 2) {
-        const auto lanes = hn::IndicesFromVec(d, hn::Add(gap, hn::Set(di, step - 1)));
-        gap = advance(gap, step, hn::TableLookupLanes(coarse, lanes), i);
-      }
-      hn::Store(hn::ShiftLeftSame(gap, hwy::FloorLog2(size / L)), di, gaps_.data() + i);
-    }
-    for (int64_t step = size / L / 2; step > 0; step /= 2) {
-      for (int64_t i = 0; i < padded_size; i += L) {
-        const auto gap = hn::Load(di, gaps_.data() + i);
-        const Vec<F> boundary = hn::GatherIndex(d, boundaries_.data() + step - 1, gap);
-        hn::Store(advance(gap, step, boundary, i), di, gaps_.data() + i);
-      }
-    }
-
-    gap_distances_.assign(count + 1, kInfinity);
-    gap_samples_.resize(count + 1);
-    F* const nearest = gap_distances_.data();
-    int64_t* const samples = gap_samples_.data();
-    for (int64_t i = 0; i < padded_size; ++i) {
-      const int64_t gap = gaps_[i];
-      // By arithmetic, since a branch would be mispredicted several times for each gap.
-      samples[gap] += (i - samples[gap]) & -int64_t{distances[i] < nearest[gap]};
-      nearest[gap] = std::min(nearest[gap], distances[i]);
-    }
-  }
-
-  std::vector<F> boundaries_, gap_distances_;
-  std::vector<int64_t> gap_samples_;
-  Scratch<hwy::MakeSigned<F>> gaps_;
+  NegativeBuckets<F> buckets_;
+  Scratch<Neighbor<F>> answers_;
 };
 
 }  // namespace

@@ -17,11 +17,6 @@ namespace {
 
 constexpr int64_t kMaxBlockQueries = RoundUp(1024, kTileRows);
 
-// As many as are worth waking for so many pairs.
-inline int ThreadsForPairs(double pairs, int64_t length, const ThreadPool& pool) {
-  return std::clamp<double>(pairs * (length + 8) / (256 << 10), 1, pool.threads);
-}
-
 // A task is one block of queries against one *part* of the keys. No entry depends on this.
 template <class F>
 struct PairPlan {
@@ -34,10 +29,18 @@ struct PairPlan {
     const int64_t enough_parts =
         CeilDiv(tasks_per_thread * threads, sets.batch * CeilDiv(sets.x_rows, block_queries));
     part_keys = RoundUp(std::max(CeilDiv(sets.y_rows, enough_parts), least_part), block_keys);
+    // Where the queries are too few to give each thread a tile of them, the parts must be shorter.
+    const int64_t needed_parts = CeilDiv(threads, sets.batch * CeilDiv(sets.x_rows, kTileRows));
+    if (CeilDiv(sets.y_rows, part_keys) < needed_parts) {
+      part_keys = std::max<int64_t>(sets.y_rows / needed_parts / block_keys, 1) * block_keys;
+    }
     parts = CeilDiv(sets.y_rows, part_keys);
     const int64_t enough_blocks =
         std::max(CeilDiv(sets.x_rows, block_queries), CeilDiv(threads, sets.batch * parts));
     block_queries = RoundUp(CeilDiv(sets.x_rows, enough_blocks), kTileRows);
+    if (CeilDiv(sets.x_rows, block_queries) < enough_blocks && block_queries > kTileRows) {
+      block_queries -= kTileRows;
+    }
     query_blocks = CeilDiv(sets.x_rows, block_queries);
   }
 

@@ -31,27 +31,6 @@ struct MatrixWorker {
   BlockPair<Metric> blocks{args};
 };
 
-// to[c][r] = from[r][c]
-template <class F>
-HWY_NOINLINE void Transpose(const F* from, int64_t from_stride, int64_t rows, int64_t columns,
-                            F* HWY_RESTRICT to, int64_t to_stride) {
-  const hn::Full128<F> d;
-  constexpr int64_t kSide = hn::MaxLanes(d);
-  assert(rows % kSide == 0);
-  int64_t c = 0;
-  for (; c + kSide <= columns; c += kSide) {
-    for (int64_t r = 0; r < rows; r += kSide) {
-      Prefetch(to, (c + kSide + r / kSide % kSide) * to_stride + r);
-      TransposeSquare<F>(
-          [&](int i) HWY_ATTR { return hn::LoadU(d, from + (r + i) * from_stride + c); },
-          [&](int i, auto v) HWY_ATTR { hn::StoreU(v, d, to + (c + i) * to_stride + r); });
-    }
-  }
-  for (; c < columns; ++c) {
-    for (int64_t r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
-  }
-}
-
 // Whole tiles and whole panels.
 constexpr int64_t kBandRows = 192;
 
@@ -61,8 +40,8 @@ bool RepaysMirroring(const PairwiseArgs& args) {
          args.x_rows > 2 * kBandRows && 64 <= args.length && args.length <= 4096;
 }
 
-// A set against itself. A task computes a band of rows from the diagonal on, and mirrors it. The
-// bits are those of the general path, since no entry depends on which point is the query.
+// A set against itself. A task computes a part of a band of rows, from the diagonal on, and mirrors
+// it. The bits are those of the general path, since no entry depends on which point is the query.
 template <class Metric>
 void SymmetricMatrix(const PairwiseArgs& args, const ThreadPool& pool) {
   using F = typename Metric::F;
@@ -74,14 +53,20 @@ void SymmetricMatrix(const PairwiseArgs& args, const ThreadPool& pool) {
   points.Load({0, count}, pool, pool.threads);
 
   F* const out = static_cast<F*>(args.out);
-  RunWorkers(pool, pool.threads, CeilDiv(count, kBandRows), [&](TaskQueue& queue) HWY_ATTR {
+  const int64_t bands = CeilDiv(count, kBandRows);
+  const Partition parts(bands, CeilDiv(bands, CeilDiv(4 * pool.threads, bands)), 1);
+  RunWorkers(pool, pool.threads, bands * parts.parts(), [&](TaskQueue& queue) HWY_ATTR {
     TileLoop<typename Metric::Formula> loop(metric);
     // The output's own rows may all fall into the same sets of the cache.
     const int64_t stride = block_keys + kMaxLanes;
     Scratch<F> block(kBandRows * stride);
     for (; !queue.empty(); queue.pop()) {
-      const Range rows{queue.front() * kBandRows, std::min((queue.front() + 1) * kBandRows, count)};
-      ForEachBlock({rows.begin, count}, block_keys, pool, [&](Range keys) HWY_ATTR {
+      const int64_t band = queue.front() / parts.parts();
+      const Range part = parts[queue.front() % parts.parts()];
+      const Range rows{band * kBandRows, std::min((band + 1) * kBandRows, count)};
+      const Range columns{std::max(band, part.begin) * kBandRows,
+                          std::min(part.end * kBandRows, count)};
+      ForEachBlock(columns, block_keys, pool, [&](Range keys) HWY_ATTR {
         loop.Sweep(points, rows, points, keys,
                    StoreDistances<Metric>{metric, block.data(), stride, rows.begin, keys.begin});
         for (int64_t r = 0; r < rows.size(); ++r) {

@@ -216,9 +216,9 @@ class DistanceMetric : public SquaredDistances<F> {
 
 // Minus the inner product, as the distance of a search.
 template <class F>
-class ProductMetric : public InnerProducts<F, -1> {
+class ProductMetric : public NegatedProducts<F> {
  public:
-  using Formula = InnerProducts<F, -1>;
+  using Formula = NegatedProducts<F>;
 
   ProductMetric(int64_t queries, int64_t length) : Formula(queries, length), origin_(length, 0) {}
 

@@ -13,6 +13,7 @@
 #include "cc/cpu/base/scratch.h"
 #include "cc/cpu/base/thread_pool.h"
 #include "cc/cpu/pairs/row_sums-inl.h"
+#include "cc/cpu/pairs/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -21,28 +22,6 @@ namespace {
 // A *panel* holds this many keys transposed, so that a SIMD vector has one coordinate of many keys.
 template <class F>
 constexpr int64_t kPanelKeys = 2 * kLanes<F>;
-
-// Transposes a square of 128-bit vectors: load(r) gives row r, and store(c, vector) takes column c.
-template <class F, class LoadRow, class StoreColumn>
-HWY_INLINE void TransposeSquare(LoadRow load, StoreColumn store) {
-  const hn::Full128<F> d;
-  constexpr int kSide = hn::MaxLanes(d);
-  const auto top = load(0), middle = load(kSide / 2);
-  const auto left = hn::InterleaveLower(d, top, middle),
-             right = hn::InterleaveUpper(d, top, middle);
-  if constexpr (kSide == 2) {
-    store(0, left);
-    store(1, right);
-  } else {
-    const auto second = load(1), bottom = load(3);
-    const auto odd_left = hn::InterleaveLower(d, second, bottom);
-    const auto odd_right = hn::InterleaveUpper(d, second, bottom);
-    store(0, hn::InterleaveLower(d, left, odd_left));
-    store(1, hn::InterleaveUpper(d, left, odd_left));
-    store(2, hn::InterleaveLower(d, right, odd_right));
-    store(3, hn::InterleaveUpper(d, right, odd_right));
-  }
-}
 
 // An input tensor, as rows.
 struct PointSource {

@@ -1,4 +1,5 @@
-// The formula whose entries are the inner products themselves, or their negatives.
+// The formula whose entries are the inner products with their signs changed, so that less is
+// better.
 #if defined(NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
 #undef NORMOPS_CPU_PAIRS_PRODUCTS_INL_H_
@@ -12,12 +13,12 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Float, int kSign>
-class InnerProducts {
+template <class Float>
+class NegatedProducts {
  public:
   using F = Float;
 
-  InnerProducts(int64_t queries, int64_t length)
+  NegatedProducts(int64_t queries, int64_t length)
       : length_(length),
         method_(SumsByRows(queries, length) ? SumMethod::kByRows : SumMethod::kProducts) {}
 
@@ -25,14 +26,12 @@ class InnerProducts {
   SumMethod method() const { return method_; }
   PointForm<F> form() const { return {false, method_ == SumMethod::kProducts}; }
 
-  HWY_INLINE F Entry(const F* x, const F* y) const {
-    return kSign * RowSum<Product>(x, y, length_);
-  }
+  HWY_INLINE F Entry(const F* x, const F* y) const { return -RowSum<Product>(x, y, length_); }
 
   HWY_INLINE void FromProducts(const TileSums<F>& products, PairTile<F>& tile) const {
     HWY_UNROLL(12)
     for (int i = 0; i < products.kSize; ++i) {
-      Store(kSign < 0 ? hn::Neg(products[i]) : products[i], tile.entries + i * kLanes<F>);
+      Store(hn::Neg(products[i]), tile.entries + i * kLanes<F>);
     }
   }
 
