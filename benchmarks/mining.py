@@ -51,8 +51,12 @@ def peer(name: str, labels: np.ndarray, x: np.ndarray) -> Runner:
 def speed() -> None:
     table = Table("Loss and gradient at D = 128", XLA, PML)
     for rows in (256, 1024, 4096):
-        for kind in ("spread", "collapsed", "10 classes"):
-            labels = np.arange(rows) % 10 if kind == "10 classes" else np.arange(rows) // 4
+        for kind in ("spread", "collapsed", "10 classes", "2 classes"):
+            labels = (
+                np.arange(rows) % int(kind.split()[0])
+                if "classes" in kind
+                else np.arange(rows) // 4
+            )
             x = unit_points(rows, kind == "collapsed")
             plain = tf_step(batch_hard, labels, x, jit_compile=True)
             for name, loss in LOSSES.items():

@@ -72,7 +72,7 @@ def row(result: Result) -> str:
     for column in COLUMNS:
         timing, mark = result.timings.get(column), "*" * (column in result.inaccurate)
         cells.append(f"{timing.median * 1e3:.2f}{mark}" if timing else "")
-    cells += [f"{result.speedup(*PEERS):.2f}", f"{1 / result.speedup('copy'):.2f}"]
+    cells += [f"{result.speedup(*PEERS):.2f}", f"{1 / result.speedup('ReLU'):.2f}"]
     cells.append(f"{max(result.fastest(*side).spread for side in ([OURS], PEERS)):.0%}")
     return "| " + " | ".join(cells) + " |"
 
@@ -87,7 +87,7 @@ def main() -> None:
         parser.error("--only must match a case, and --rounds must be 2 or more")
 
     print(f"Milliseconds on {THREADS} threads; * marks a result that is over 5 % off.\n")
-    headings = [*COLUMNS, "fastest peer / ours", "ours / copy", "spread"]
+    headings = [*COLUMNS, "fastest peer / ours", "ours / ReLU", "spread"]
     print(f"| Case | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}")
     rivals = [Rival(name) for name in ("ours", "stock", "pytorch", "onnx_runtime")]
     referee = Process()

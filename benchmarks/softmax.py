@@ -13,13 +13,14 @@ import torch
 from torch.nn import functional
 
 import tf_normops
+from benchmarks.common import real_data
 from benchmarks.common.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
 from tf_normops import losses
 from tf_normops._plain_lines import cross_entropy, info_nce, logits, supcon
 
 
 def torch_logits(x: Any, y: Any, scale: float) -> Any:
-    return (functional.normalize(x) * scale) @ functional.normalize(y).T
+    return ((functional.normalize(x) * scale) @ functional.normalize(y).T).float()
 
 
 def torch_info_nce(x: Any, y: Any, symmetric: bool) -> Any:
@@ -55,31 +56,34 @@ def torch_arcface(labels: Any, x: Any, centers: Any) -> Any:
     return functional.cross_entropy(z, labels)
 
 
-def points(rows: int, length: int, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal((rows, length), np.float32)
+def points(rows: int, length: int, first: int = 0) -> np.ndarray:
+    """Sentence embeddings, cut to a length. Past their own, the next sentence's follows."""
+    table = real_data.glosses()
+    picked = np.arange(first, first + rows)
+    return np.hstack([table.take(picked + i, 0, mode="wrap") for i in (0, 1)])[:, :length].copy()
 
 
 def cases() -> Iterator[tuple[str, list[Callable[..., Any]], list[np.ndarray]]]:
     """A name; the loss as ours, in stock ops and in PyTorch; and the inputs."""
     both_ways = [losses.info_nce_loss, info_nce, torch_info_nce]
-    for length in (64, 128, 512):
+    for length in (64, 128, 384, 512):
         for rows in (1024, 4096, 8192):
-            x, y, size = points(rows, length, 0), points(rows, length, 1), f"{rows} x {length}"
-            yield f"InfoNCE, {size}", [partial(f, symmetric=False) for f in both_ways], [x, y]
-            if rows < 8192 and length > 64:
+            # Neighbouring glosses are related, as a query and its answer are.
+            x, y, size = points(rows, length), points(rows, length, 1), f"{rows} x {length}"
+            one_way = [partial(f, symmetric=False) for f in both_ways]
+            yield f"InfoNCE, {size}", one_way, [x, y]
+            if rows == 4096:
+                halves = [side.astype(tf.bfloat16.as_numpy_dtype) for side in (x, y)]
+                yield f"InfoNCE in bfloat16, {size}", one_way, halves
+            if rows < 8192 and length in (128, 512):
                 yield f"symmetric, {size}", [partial(f, symmetric=True) for f in both_ways], [x, y]
-                yield (
-                    f"SupCon, {size}",
-                    [losses.supcon_loss, supcon, torch_supcon],
-                    [np.arange(rows) // 4, x],
-                )
-    for rows, classes, length in [(512, 50_000, 128), (256, 85_742, 512)]:
-        inputs = [np.arange(rows) * 97, points(rows, length, 0), points(classes, length, 1)]
-        yield (
-            f"ArcFace, {rows} x {classes} x {length}",
-            [losses.arcface_loss, arcface, torch_arcface],
-            inputs,
-        )
+                forms = [losses.supcon_loss, supcon, torch_supcon]
+                yield f"SupCon, {size}", forms, [np.arange(rows) // 4, x]
+    for rows, classes, length in [(512, 50_000, 128), (512, 39_000, 384), (256, 85_742, 512)]:
+        labels = np.arange(rows) * 71
+        inputs = [labels, points(classes + 1, length)[labels + 1], points(classes, length)]
+        forms = [losses.arcface_loss, arcface, torch_arcface]
+        yield f"ArcFace, {rows} x {classes} x {length}", forms, inputs
 
 
 def portably(loss: Callable[..., tf.Tensor], *inputs: tf.Tensor) -> tf.Tensor:
@@ -94,7 +98,6 @@ def main() -> None:
         "stock XLA",
         "torch.compile",
         "bare matmul",
-        "our stock form",
     )
     for case, (ours, stock, in_torch), inputs in filter(lambda case: chosen(case[0]), cases()):
         torch.compiler.reset()
@@ -103,9 +106,8 @@ def main() -> None:
             "stock graph": tf_step(stock, *inputs),
             "stock XLA": tf_step(stock, *inputs, jit_compile=True),
             "torch.compile": torch_step(torch.compile(in_torch, dynamic=False), *inputs),
-            "our stock form": tf_step(partial(portably, ours), *inputs),
         }
-        check_agreement(runners, 1e-3)
+        check_agreement(runners, 0.1 if "bfloat16" in case else 1e-3)
         sides = [tf.constant(array) for array in inputs if array.ndim == 2]
         table.add(
             case,
@@ -113,7 +115,7 @@ def main() -> None:
             5,
         )
     if chosen("memory") and MEMORY_SHOWS:
-        inputs = points(32_768, 128, 0), points(32_768, 128, 1)
+        inputs = points(32_768, 128), points(32_768, 128, 1)
         for name, loss in [
             ("kernel", losses.info_nce_loss),
             ("stock form", partial(portably, losses.info_nce_loss)),

@@ -1,7 +1,7 @@
 """A reverse dictionary: trains two towers to find a word from its definition, at batch 8,192.
 
-Give it the folder that holds WordNet's data.noun. It trains once with InfoNCELoss and once with the
-same loss in stock ops, each in a process of its own so that their memory can be compared.
+Give it the folder that holds WordNet's data.noun. It trains once with layers.InfoNCE and once with
+the same loss in stock ops under XLA. Each has a process of its own, to compare their memory.
 """
 
 import os
@@ -9,6 +9,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import argparse
+import math
 import multiprocessing
 import re
 import resource
@@ -37,50 +38,90 @@ def tokens(texts: list[str]) -> np.ndarray:
     return rows
 
 
-def stock_loss(ids: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
-    queries, candidates = tf.unstack(tf.math.l2_normalize(pairs, -1), 2, 1)
-    ids, right = tf.reshape(ids, [-1]), tf.range(tf.shape(pairs)[0])
-    logits = tf.matmul(queries / TEMPERATURE, candidates, transpose_b=True)
-    duplicates = tf.equal(ids[:, None], ids) & tf.not_equal(right[:, None], right)
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(right, tf.where(duplicates, -1e9, logits))
+class StockInfoNCE(keras.layers.Layer):
+    """What tf_normops.layers.InfoNCE computes here, with all the logits stored."""
+
+    def build(self) -> None:
+        start = keras.initializers.Constant(math.log(TEMPERATURE))
+        self.log_temperature = self.add_weight((), start)
+
+    @property
+    def temperature(self) -> float:
+        return math.exp(self.log_temperature.numpy())
+
+    def call(
+        self,
+        queries: tf.Tensor,
+        candidates: tf.Tensor,
+        ids: tf.Tensor,
+        sampling_probability: tf.Tensor,
+    ) -> tf.Tensor:
+        queries, candidates = (tf.math.l2_normalize(side, 1) for side in (queries, candidates))
+        logits = tf.matmul(queries / tf.exp(self.log_temperature), candidates, transpose_b=True)
+        logits -= tf.math.log(sampling_probability)
+        right = tf.range(tf.shape(ids)[0])
+        duplicates = tf.equal(ids[:, None], ids) & tf.not_equal(right[:, None], right)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+            right, tf.where(duplicates, -1e9, logits)
+        )
+        self.add_loss(tf.reduce_mean(losses))
+        return losses
+
+
+def towers() -> tuple[keras.Model, keras.Model]:
+    """For definitions and for words. They share a table, so a word starts near its definitions."""
+    table = keras.layers.Embedding(BUCKETS, FEATURES, mask_zero=True)
+    definition, word = (keras.Input((TOKENS,), dtype="int32") for _ in range(2))
+    definition_mean, word_mean = (
+        keras.layers.GlobalAveragePooling1D()(table(text)) for text in (definition, word)
+    )
+    # Only a definition has a grammar to make sense of.
+    hidden = keras.layers.Dense(FEATURES, "relu")(definition_mean)
+    correction = keras.layers.Dense(FEATURES, kernel_initializer="zeros")(hidden)
+    return keras.Model(definition, definition_mean + correction), keras.Model(word, word_mean)
 
 
 def train(folder: Path, epochs: int, ours: bool) -> str:
     keras.utils.set_random_seed(0)
     words, glosses = zip(*wordnet(folder), strict=True)
-    entries, ids = np.unique(words, return_inverse=True)
-    pairs = [tokens(list(glosses)), tokens(list(words))]
+    entries, ids, senses = np.unique(words, return_inverse=True, return_counts=True)
+    # A word with many senses is in more batches, and would be pushed away too often.
+    data = [tokens(list(glosses)), tokens(list(words)), ids, senses[ids] / len(words)]
 
-    # The towers share their table, so a word that a gloss uses starts out near it.
-    table, text = (
-        keras.layers.Embedding(BUCKETS, FEATURES, mask_zero=True),
-        keras.Input((TOKENS,), dtype="int32"),
+    definition_tower, word_tower = towers()
+    definition, word = (keras.Input((TOKENS,), dtype="int32") for _ in range(2))
+    word_id, probability = keras.Input((), dtype="int32"), keras.Input(())
+    head = (
+        tf_normops.layers.InfoNCE(TEMPERATURE, learn_temperature=True) if ours else StockInfoNCE()
     )
-    tower = keras.Model(text, keras.layers.GlobalAveragePooling1D()(table(text)))
-    inputs = [keras.Input((TOKENS,), dtype="int32") for _ in pairs]
-    model = keras.Model(inputs, keras.ops.stack([tower(side) for side in inputs], 1))
-    model.compile(
-        keras.optimizers.Adam(0.01),
-        tf_normops.losses.InfoNCELoss(TEMPERATURE) if ours else stock_loss,
+    losses = head(definition_tower(definition), word_tower(word), word_id, probability)
+    model = keras.Model([definition, word, word_id, probability], losses)
+    model.compile(keras.optimizers.Adam(0.01), jit_compile=not ours)
+
+    # Each held-out definition looks for its word among all entries.
+    scores = tf_normops.callbacks.RetrievalScores(
+        data[0][:HELD_OUT],
+        ids[:HELD_OUT],
+        tokens(list(entries)),
+        np.arange(len(entries)),
+        ks=[10],
+        metric="cosine",
+        scores=["recall", "mrr"],
+        embedder=definition_tower,
+        key_embedder=word_tower,
+        batch_size=BATCH,
     )
-
-    def recall_at_10() -> float:
-        """Of the held-out definitions, among all entries."""
-        keys, queries = (
-            tower.predict(x, BATCH, verbose=0) for x in (tokens(list(entries)), pairs[0][:HELD_OUT])
-        )
-        found = tf_normops.nearest_neighbors(queries, keys, 10, "cosine")[1].numpy()
-        return (found == ids[:HELD_OUT, None]).any(1).mean()
-
-    before, ends = recall_at_10(), []
+    ends = []
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
-    model.fit([side[HELD_OUT:] for side in pairs], ids[HELD_OUT:], BATCH, epochs, 0, [clock])
+    history = model.fit([side[HELD_OUT:] for side in data], None, BATCH, epochs, 0, [scores, clock])
+    recalls = " ".join(f"{recall:.1%}" for recall in history.history["val_recall_at_10"])
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return (
-        f"recall@10 among {len(entries):,} entries {before:.1%} before, {recall_at_10():.1%} "
-        f"after; {np.median(np.diff(ends)) * 1e3:.0f} ms a step; {megabytes:.0f} MB at the peak"
+        f"{np.median(np.diff(ends)) * 1e3:.0f} ms a step, and {megabytes:.0f} MB at the peak.\n"
+        f"  recall@10 among {len(entries):,} entries, by epoch: {recalls}; "
+        f"MRR@10 {history.history['val_mrr_at_10'][-1]:.3f}; temperature {head.temperature:.3f}"
     )
 
 
@@ -89,7 +130,7 @@ def main() -> None:
     parser.add_argument("wordnet", type=Path)
     parser.add_argument("--epochs", type=int, default=4)
     options = parser.parse_args()
-    for name, ours in [("InfoNCELoss", True), ("stock loss", False)]:
+    for name, ours in [("layers.InfoNCE", True), ("stock loss under XLA", False)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(
                 f"{name}: {process.submit(train, options.wordnet, options.epochs, ours).result()}"

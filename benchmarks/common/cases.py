@@ -28,6 +28,8 @@ AWKWARD_SHAPES = (
     ((1024, 512), -1),  # 1 MiB in 16 bits, where the cost of a call shows
     ((30011, 101), -1),  # no multiple of a SIMD vector
     ((4, 256, 64, 64), 1),  # a stride that is a power of two
+    ((6000, 384), -1),  # this and the next fit the last-level cache
+    ((20000, 96), -1),
     ((1, 2**23), -1),  # a vector too long for the cache
 )
 

@@ -30,7 +30,12 @@ def tf_step(
 def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Runner:
     import torch  # only the benchmarks that need it pay for the import
 
-    inputs = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    def converted(array: np.ndarray) -> Any:
+        if array.dtype.name == "bfloat16":  # which PyTorch cannot take from NumPy
+            return torch.tensor(np.float32(array)).bfloat16().requires_grad_()
+        return torch.tensor(array, requires_grad=array.dtype.kind == "f")
+
+    inputs = [converted(array) for array in arrays]
     floats = [tensor for tensor in inputs if tensor.requires_grad]
     return lambda: torch.autograd.grad(loss(*inputs), floats)[0]
 

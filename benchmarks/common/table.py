@@ -42,10 +42,15 @@ class Table:
         )
 
 
+def _array(result: object) -> np.ndarray:
+    """PyTorch's bfloat16 has no way to NumPy but through its own `double`."""
+    return np.asarray(result.double() if hasattr(result, "double") else result, float)
+
+
 def check_agreement(runners: dict[str, Runner], tolerance: float) -> None:
     """Every runner's result is ours, to within this share of its size."""
-    expected = np.asarray(runners["ours"]())
+    expected = _array(runners["ours"]())
     for name, runner in runners.items():
-        error = np.linalg.norm(np.asarray(runner()) - expected) / np.linalg.norm(expected)
+        error = np.linalg.norm(_array(runner()) - expected) / np.linalg.norm(expected)
         if not error <= tolerance:
             raise AssertionError(f"{name} differs from ours by {error:.1e}")

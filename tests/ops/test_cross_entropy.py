@@ -18,7 +18,7 @@ def run(case, normalize, dlosses, dtype):
     values, wide = list(case.values()), compute_dtype(dtype)
     floats = [tensor(value, dtype if i < 2 else wide) for i, value in enumerate(values[:6])]
     return with_gradients(
-        lambda *floats: _CROSS_ENTROPY(*floats, *values[6:], normalize=normalize),
+        lambda *floats: _CROSS_ENTROPY(*floats, *map(tf.constant, values[6:]), normalize=normalize),
         floats,
         [tensor(dlosses, wide)],
     )

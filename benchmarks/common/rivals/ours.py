@@ -23,8 +23,7 @@ def copy(x: tf.Tensor) -> tf.Tensor:
 def relu(case: Case, backward: bool) -> list[Runner]:
     """An op and a gradient op that move a normalisation's bytes, and do next to nothing to them."""
     arguments = [tf.random.normal([case.bytes // 4]) for _ in range(2)]
-    modes = in_each_mode(step(tf.nn.relu, backward), arguments, "")
-    return [runner for (runner,) in modes.values()]
+    return in_each_mode(step(tf.nn.relu, backward), arguments, "ReLU")["ReLU graph"]
 
 
 def formulations(case: Case, backward: bool) -> dict[str, list[Runner]]:
