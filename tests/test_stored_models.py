@@ -31,7 +31,8 @@ def every_op_with_gradients():
             output = op.function(*inputs)
         for i, result in enumerate([output, *tape.gradient(output, inputs, output + 1)]):
             results[f"{name} {i}"] = result
-    return results
+    found = tf_normops.neighbors_within(normal((9, 2), "float32"), radius=1.0)
+    return results | {f"neighbors_within {i}": part.flat_values for i, part in enumerate(found)}
 
 
 def model_of_the_losses_and_the_index():
@@ -124,9 +125,7 @@ def load_weights(model, folder):
     model.load_weights(folder / "index.weights.h5")
 
 
-@pytest.mark.parametrize(
-    "restore", [pytest.param(restore_checkpoint, marks=pytest.mark.kernels), load_weights]
-)
+@pytest.mark.parametrize("restore", [restore_checkpoint, load_weights])
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/checkpoint")), ids=lambda p: p.parent.name)
 def test_a_stored_index_finds_its_keys_and_takes_more(path, restore):
     model, queries = model_of_an_index(), INDEX_KEYS[::100] + np.float32(0.01)

@@ -5,6 +5,7 @@ from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops._ops.nearest_neighbors import nearest_neighbors
+from tf_normops._ops.neighbors_within import neighbors_within
 from tf_normops._ops.pairwise_distance import pairwise_distance
 from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
 from tf_normops._ops.row_distance import l2_distance, squared_l2_distance
@@ -27,6 +28,7 @@ __all__ = [
     "layers",
     "losses",
     "nearest_neighbors",
+    "neighbors_within",
     "pairwise_distance",
     "pairwise_logsumexp",
     "portable",

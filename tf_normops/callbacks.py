@@ -1,5 +1,6 @@
 """Keras 3 callbacks."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,16 +8,24 @@ import keras
 
 from tf_normops import _arguments as arguments
 from tf_normops._retrieval.labels import label_array
-from tf_normops._retrieval.scores import check_ks, retrieval_scores
+from tf_normops._retrieval.scores import (
+    DEFAULT_SCORES,
+    check_ks,
+    check_scores,
+    scores_with_progress,
+)
 from tf_normops._stock.metrics import SEARCH_METRICS
 
 __all__ = ["RetrievalScores"]
+
+_SECONDS_WITHOUT_A_BAR = 3
 
 
 class RetrievalScores(keras.callbacks.Callback):
     """After each epoch, embeds `x` and logs its `retrieval_scores` as `val_map_at_r` and so on.
 
-    List it before the callbacks that monitor those, and give them `mode="max"`.
+    List it before the callbacks that monitor those, and give them `mode="max"`. Unless `fit` is
+    silent, work that takes more than a few seconds shows a progress bar.
 
     Args:
         x: The queries, as `model.predict` takes them.
@@ -25,7 +34,10 @@ class RetrievalScores(keras.callbacks.Callback):
         key_labels: Their labels.
         ks: As in `retrieval_scores`.
         metric: The same.
+        scores: The same.
+        exclude: The same.
         embedder: The model that gives the embeddings, if that is not the one being trained.
+        key_embedder: The model for `keys`, if they have a tower of their own.
         batch_size: For `predict`.
 
     >>> x, y = np.eye(4)[[0, 0, 1, 1]], np.array([0, 0, 1, 1])
@@ -45,35 +57,69 @@ class RetrievalScores(keras.callbacks.Callback):
         *,
         ks: Iterable[int] = (1,),
         metric: str = "euclidean",
+        scores: Iterable[str] = DEFAULT_SCORES,
+        exclude: Any = None,
         embedder: keras.Model | None = None,
+        key_embedder: keras.Model | None = None,
         batch_size: int | None = None,
     ) -> None:
         super().__init__()
         name = type(self).__name__
         if (keys is None) != (key_labels is None):
             raise ValueError(f"{name}: one of keys and key_labels is None, but they go together")
+        if keys is None and key_embedder is not None:
+            raise ValueError(
+                f"{name}: key_embedder is given, but there are no keys for it to embed"
+            )
         self.x, self.y = x, label_array(name, "y", y)
         self.keys, self.key_labels = keys, key_labels
         self.ks, self.metric = (
             check_ks(name, ks),
             arguments.choice(name, "metric", metric, SEARCH_METRICS),
         )
-        self.embedder, self.batch_size = embedder, batch_size
+        self.scores, self.exclude = check_scores(name, scores), exclude
+        self.embedder, self.key_embedder, self.batch_size = embedder, key_embedder, batch_size
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        queries, keys = self._embed(self.x), None if self.keys is None else self._embed(self.keys)
-        scores = retrieval_scores(
-            queries, self.y, keys, self.key_labels, ks=self.ks, metric=self.metric
+        embedder = self.model if self.embedder is None else self.embedder
+        key_embedder = embedder if self.key_embedder is None else self.key_embedder
+        queries = self._embed(embedder, self.x)
+        keys = None if self.keys is None else self._embed(key_embedder, self.keys)
+        options = {name: getattr(self, name) for name in ("ks", "metric", "scores", "exclude")}
+        progress = self._progress("query")
+        scores = scores_with_progress(
+            queries, self.y, keys, self.key_labels, progress.show, **options
         )
         if logs is not None:
             logs.update({f"val_{name}": score for name, score in scores.items()})
 
-    def _embed(self, inputs: Any) -> Any:
-        model = self.model if self.embedder is None else self.embedder
-        embeddings = model.predict(inputs, self.batch_size, verbose=0)
+    def _progress(self, unit: str) -> "_Progress":
+        return _Progress(unit, (self.params or {}).get("verbose", 0))
+
+    def _embed(self, model: keras.Model, inputs: Any) -> Any:
+        embeddings = model.predict(inputs, self.batch_size, 0, callbacks=[self._progress("batch")])
         if getattr(embeddings, "ndim", None) != 2:
             raise ValueError(
                 f"{type(self).__name__}: the model must give one tensor of shape (batch, "
                 "features); pass the model that does as `embedder`"
             )
         return embeddings
+
+
+class _Progress(keras.callbacks.Callback):
+    """A bar that appears only once the work has proved to be long. It can follow `predict` too."""
+
+    def __init__(self, unit: str, verbose: int | str) -> None:
+        super().__init__()
+        self._unit, self._verbose = unit, 1 if verbose == "auto" else verbose
+        self._start, self._bar = time.monotonic(), None
+
+    def show(self, done: int, total: int | None) -> None:
+        is_long = time.monotonic() - self._start >= _SECONDS_WITHOUT_A_BAR
+        if self._bar is None and is_long and self._verbose:
+            self._bar = keras.utils.Progbar(total, verbose=self._verbose, unit_name=self._unit)
+        if self._bar is not None:
+            self._bar.update(done)
+
+    def on_predict_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        self.show(batch + 1, self.params["steps"])

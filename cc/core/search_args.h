@@ -47,13 +47,23 @@ struct EncodeArgs {
 // `k` may be more than there are candidates. The places left over get index -1 and the worst
 // distance.
 struct SearchArgs : NeighborArgs {
-  bool by_product = false;  // the largest inner products, whatever `metric` says
-  int64_t excluded_per_query = 0;
-  const int64_t* excluded =
-      nullptr;                     // (x_rows, excluded_per_query): ids that the query must not get
+  bool by_product = false;         // the largest inner products, whatever `metric` says
   const int64_t* ids = nullptr;    // optional; by default a key's id is its index
   const uint8_t* codes = nullptr;  // optional; the keys' codes about `centre`
   const void* centre = nullptr;
+
+  // The rest is optional, and says which keys a query must not get.
+  const bool* valid = nullptr;  // for each key, whether any query may get it
+  // Ids, in a row for each query or in one for all. Negative ones are padding.
+  int64_t excluded_rows = 0, excluded_per_query = 0;
+  const int64_t* excluded = nullptr;
+  // More ids, of which each query has those from spans[2 * query] to before spans[2 * query + 1].
+  int64_t ragged_count = 0;
+  const int64_t *ragged = nullptr, *spans = nullptr;
+  // A key's attributes must equal a query's `where` in every column where that is not negative. It
+  // has a row for each query, or one for all.
+  int64_t attribute_count = 0, where_rows = 0;
+  const int64_t *attributes = nullptr, *where = nullptr;
 
   CodeForm code_form() const {
     if (by_product) return CodeForm::kProduct;
@@ -61,6 +71,15 @@ struct SearchArgs : NeighborArgs {
       return core.kOnDirections ? CodeForm::kDirection : CodeForm::kOffset;
     });
   }
+};
+
+// All keys within `radius`, query after query and each one's best first. `k` is the room in
+// `distances` and `indices` for all of them together. If that is too little, neither is written.
+struct WithinArgs : SearchArgs {
+  const void* radius = nullptr;  // compute; one value
+  int64_t max_pairs = 0;
+  int64_t* row_lengths = nullptr;  // for each query; all 0 if the room is too little
+  int64_t* total = nullptr;        // or max_pairs + 1, at which the search stops
 };
 
 }  // namespace normops

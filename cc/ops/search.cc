@@ -1,5 +1,5 @@
-// The two search ops, and the codes that an index makes for them beforehand. NearestNeighbors is
-// the plain search, which also has a CUDA kernel. Search adds all that retrieval needs.
+// The search ops, and the codes that an index makes for them beforehand. NearestNeighbors is the
+// plain search, which also has a CUDA kernel. Search and SearchV2 add all that retrieval needs.
 #include <algorithm>
 
 #include "cc/core/search_args.h"
@@ -80,6 +80,33 @@ class SearchSignature : public SignatureDefaults {
     return MakeShape({keys.dim_size(0), length < 0 ? -1 : CodeBytes(length)});
   }
 
+  // An input that is optional is absent if it is empty.
+  static absl::Status CheckOptional(const char* name, const Shape& actual, const Shape& expected) {
+    const bool may_be_absent = !actual.IsFullyDefined() || actual.num_elements() == 0;
+    return may_be_absent ? absl::OkStatus() : CheckShape(kFunction, name, actual, expected);
+  }
+
+  template <class T>
+  static const T* Optional(const Shapes& inputs, const Buffers& buffers, int input) {
+    return inputs[input].num_elements() > 0 ? static_cast<const T*>(buffers.inputs[input])
+                                            : nullptr;
+  }
+
+  // The first two inputs are the queries and the keys, and the first two outputs what is found.
+  SearchArgs BindPoints(const Shapes& inputs, const Buffers& buffers, int places) const {
+    SearchArgs args = settings_;
+    args.batch = 1;
+    args.x_rows = inputs[0].dim_size(0);
+    args.y_rows = inputs[1].dim_size(0);
+    args.length = inputs[0].dim_size(1);
+    args.x = buffers.inputs[0];
+    args.y = buffers.inputs[1];
+    args.k = inputs[places].dim_size(0);
+    args.distances = buffers.outputs[0];
+    args.indices = static_cast<int64_t*>(buffers.outputs[1]);
+    return args;
+  }
+
   SearchArgs settings_{};
 };
 
@@ -98,18 +125,12 @@ class Search : public SearchSignature {
     TF_RETURN_IF_ERROR(CheckShape(kFunction, "keys", keys, Shape({-1, length})));
     TF_RETURN_IF_ERROR(
         CheckShape(kFunction, "key_count", inputs[kKeyCount], tensorflow::TensorShape()));
-    TF_RETURN_IF_ERROR(CheckShape(kFunction, "exclude", inputs[kExcluded], Shape({rows, -1})));
+    TF_RETURN_IF_ERROR(CheckRows("exclude", inputs[kExcluded], rows));
 
     TF_ASSIGN_OR_RETURN(const Shape codes, CodesShape(keys));
-    const auto check_optional = [&](const char* name, Input input, const Shape& expected) {
-      const bool may_be_absent =
-          !inputs[input].IsFullyDefined() || inputs[input].num_elements() == 0;
-      return may_be_absent ? absl::OkStatus()
-                           : CheckShape(kFunction, name, inputs[input], expected);
-    };
-    TF_RETURN_IF_ERROR(check_optional("ids", kIds, Shape({keys.dim_size(0)})));
-    TF_RETURN_IF_ERROR(check_optional("codes", kCodes, codes));
-    TF_RETURN_IF_ERROR(check_optional("squares", kSquares, Shape({keys.dim_size(0)})));
+    TF_RETURN_IF_ERROR(CheckOptional("ids", inputs[kIds], Shape({keys.dim_size(0)})));
+    TF_RETURN_IF_ERROR(CheckOptional("codes", inputs[kCodes], codes));
+    TF_RETURN_IF_ERROR(CheckOptional("squares", inputs[kSquares], Shape({keys.dim_size(0)})));
     if (inputs[kCodes].num_elements() > 0) {
       TF_RETURN_IF_ERROR(CheckShape(kFunction, "centre", inputs[kCentre], Shape({length})));
     }
@@ -118,25 +139,15 @@ class Search : public SearchSignature {
   }
 
   SearchArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
-    const auto optional = [&](Input input) {
-      return inputs[input].num_elements() > 0 ? buffers.inputs[input] : nullptr;
-    };
-    SearchArgs args = settings_;
-    args.batch = 1;
-    args.x_rows = inputs[kQueries].dim_size(0);
+    SearchArgs args = BindPoints(inputs, buffers, kPlaces);
     args.y_rows = std::clamp<int64_t>(*static_cast<const int64_t*>(buffers.inputs[kKeyCount]), 0,
-                                      inputs[kKeys].dim_size(0));
-    args.length = inputs[kQueries].dim_size(1);
-    args.x = buffers.inputs[kQueries];
-    args.y = buffers.inputs[kKeys];
-    args.k = inputs[kPlaces].dim_size(0);
-    args.distances = buffers.outputs[0];
-    args.indices = static_cast<int64_t*>(buffers.outputs[1]);
+                                      args.y_rows);
+    args.excluded_rows = inputs[kExcluded].dim_size(0);
     args.excluded_per_query = inputs[kExcluded].dim_size(1);
-    args.excluded = static_cast<const int64_t*>(optional(kExcluded));
-    args.ids = static_cast<const int64_t*>(optional(kIds));
-    args.codes = static_cast<const uint8_t*>(optional(kCodes));
-    args.centre = optional(kCentre);
+    args.excluded = Optional<int64_t>(inputs, buffers, kExcluded);
+    args.ids = Optional<int64_t>(inputs, buffers, kIds);
+    args.codes = Optional<uint8_t>(inputs, buffers, kCodes);
+    args.centre = Optional<void>(inputs, buffers, kCentre);
     return args;
   }
 
@@ -144,6 +155,80 @@ class Search : public SearchSignature {
     if (from.axis != 0) return kNoAxis;
     return from.input == kQueries ? 0 : from.input == kPlaces ? 1 : kNoAxis;
   }
+
+ protected:
+  // A matrix with a row for each query, or, if the op allows that, with one for all.
+  absl::Status CheckRows(const char* name, const Shape& actual, int64_t queries) const {
+    const bool is_shared = shares_rows_ && actual.IsCompatibleWith(Shape({1, -1}));
+    return is_shared ? absl::OkStatus() : CheckShape(kFunction, name, actual, Shape({queries, -1}));
+  }
+
+  bool shares_rows_ = false;
+};
+
+class SearchV2 : public Search {
+ public:
+  static constexpr char kOp[] = "Normops>SearchV2";
+  enum { kRagged = kSquares + 1, kSpans, kValid, kAttributes, kWhere };
+
+  SearchV2() { shares_rows_ = true; }
+
+  static double Padding(int input) { return input == kExcluded || input == kWhere ? -1 : 0; }
+
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
+    TF_ASSIGN_OR_RETURN(const Shapes found, Search::OutputShapes(inputs));
+    const int64_t rows = found[0].dim_size(0);
+    const int64_t keys = inputs[kKeys].unknown_rank() ? -1 : inputs[kKeys].dim_size(0);
+    TF_RETURN_IF_ERROR(CheckShape(kFunction, "ragged_exclude", inputs[kRagged], Shape({-1})));
+    TF_RETURN_IF_ERROR(CheckOptional("spans", inputs[kSpans], Shape({rows, 2})));
+    TF_RETURN_IF_ERROR(CheckOptional("valid", inputs[kValid], Shape({keys})));
+    TF_RETURN_IF_ERROR(CheckRows("where", inputs[kWhere], rows));
+    const int64_t columns = inputs[kWhere].unknown_rank() ? -1 : inputs[kWhere].dim_size(1);
+    if (columns > 0) {
+      TF_RETURN_IF_ERROR(CheckShape(kFunction, "attributes, for this where,", inputs[kAttributes],
+                                    Shape({keys, columns})));
+    }
+    return found;
+  }
+
+  SearchArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
+    SearchArgs args = Search::Bind(inputs, buffers);
+    args.valid = Optional<bool>(inputs, buffers, kValid);
+    args.ragged_count = inputs[kRagged].dim_size(0);
+    args.ragged = Optional<int64_t>(inputs, buffers, kRagged);
+    args.spans = Optional<int64_t>(inputs, buffers, kSpans);
+    args.where_rows = inputs[kWhere].dim_size(0);
+    args.attribute_count = inputs[kWhere].dim_size(1);
+    args.where = Optional<int64_t>(inputs, buffers, kWhere);
+    args.attributes = Optional<int64_t>(inputs, buffers, kAttributes);
+    return args;
+  }
+};
+
+class NeighborsWithin : public SearchSignature {
+ public:
+  static constexpr char kOp[] = "Normops>NeighborsWithin";
+  enum Input { kQueries, kKeys, kRadius, kMaxPairs, kRoom };
+
+  absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
+    constexpr char kName[] = "neighbors_within";
+    const Shape scalar = tensorflow::TensorShape();
+    TF_ASSIGN_OR_RETURN(const Shape queries, WithRank(kName, "queries", inputs[kQueries], 2));
+    TF_ASSIGN_OR_RETURN(const Shape room, WithRank(kName, "room", inputs[kRoom], 2));
+    TF_RETURN_IF_ERROR(CheckShape(kName, "keys", inputs[kKeys], Shape({-1, queries.dim_size(1)})));
+    TF_RETURN_IF_ERROR(CheckShape(kName, "radius", inputs[kRadius], scalar));
+    TF_RETURN_IF_ERROR(CheckShape(kName, "max_pairs", inputs[kMaxPairs], scalar));
+    const Shape found({room.dim_size(0)});
+    return Shapes{found, found, Shape({queries.dim_size(0)}), scalar};
+  }
+  WithinArgs Bind(const Shapes& inputs, const Buffers& buffers) const {
+    const auto& [in, out] = buffers;
+    return {BindPoints(inputs, buffers, kRoom), in[kRadius],
+            std::max<int64_t>(*static_cast<const int64_t*>(in[kMaxPairs]), 0),
+            static_cast<int64_t*>(out[2]), static_cast<int64_t*>(out[3])};
+  }
+  // Padding would be found, and would find keys.
+  int OutputAxis(InputAxis, int) const { return kMustBeStatic; }
 };
 
 class EncodeKeys : public SearchSignature {
@@ -203,6 +288,48 @@ NORMOPS_REGISTER_OP(Search)
     .Input("squares: Tout")
     .Output("distances: Tout")
     .Output("indices: int64")
+    .Attr("exclude_self: bool")
+    .Attr(kSearchMetric)
+    .Attr(kComputeType)
+    .Attr(kFloatType);
+
+// As Search, with the filters of SearchArgs in cc/core/search_args.h. `exclude` and `where` may
+// have one row for all queries. A `where` without columns is absent, and so are an empty `spans`
+// and `valid`.
+NORMOPS_REGISTER_OP(SearchV2)
+    .Input("queries: T")
+    .Input("keys: T")
+    .Input("key_count: int64")
+    .Input("places: int32")
+    .Input("exclude: int64")
+    .Input("ids: int64")
+    .Input("codes: uint8")
+    .Input("centre: Tout")
+    .Input("squares: Tout")
+    .Input("ragged_exclude: int64")
+    .Input("spans: int64")
+    .Input("valid: bool")
+    .Input("attributes: int64")
+    .Input("where: int64")
+    .Output("distances: Tout")
+    .Output("indices: int64")
+    .Attr("exclude_self: bool")
+    .Attr(kSearchMetric)
+    .Attr(kComputeType)
+    .Attr(kFloatType);
+
+// See WithinArgs in cc/core/search_args.h. The first two outputs have a place for each row of
+// `room`, and only the first `total` of those hold anything.
+NORMOPS_REGISTER_OP(NeighborsWithin)
+    .Input("queries: T")
+    .Input("keys: T")
+    .Input("radius: Tout")
+    .Input("max_pairs: int64")
+    .Input("room: int32")
+    .Output("distances: Tout")
+    .Output("indices: int64")
+    .Output("row_lengths: int64")
+    .Output("total: int64")
     .Attr("exclude_self: bool")
     .Attr(kSearchMetric)
     .Attr(kComputeType)

@@ -184,7 +184,7 @@ def test_padded_rows_add_nothing_to_a_gradient(bias, form):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_an_empty_batch_whose_size_was_unknown(name, jit_compile, form):
     op = OPS[name]
-    first, *others = op.inputs()
+    first, *others = op.inputs("float32")  # in which oneDNN runs the matmuls
 
     def step(rows):
         extras = {key: tf.zeros(tf.shape(rows)[:1], tf.int64) for key in op.extras}

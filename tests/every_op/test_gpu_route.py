@@ -31,7 +31,7 @@ def test_no_cpu_kernel_is_traced(op):
         on_gpu = custom_ops(traced(op))
     assert not on_gpu & {
         f"Normops>{name}"
-        for name in ("MiningLossV2", "PairwiseCrossEntropy", "PairwiseLogSumExp", "Search")
+        for name in ("MiningLossV2", "PairwiseCrossEntropy", "PairwiseLogSumExp", "SearchV2")
     }
     assert (on_cpu != on_gpu) == (op in REROUTED.values())
 

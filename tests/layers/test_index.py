@@ -45,11 +45,11 @@ def test_keys_added_after_tracing_are_found(jit_compile, form):
 def test_adding_copies_each_key_only_a_few_times(monkeypatch):
     index, copied = NearestNeighbors(), []
     index.build((None, 32))
-    replace = index._store._replace
+    built = index._store._built
     monkeypatch.setattr(
         index._store,
-        "_replace",
-        lambda keys, *a, **k: (copied.append(len(keys)), replace(keys, *a, **k)),
+        "_built",
+        lambda rows, *more: (copied.append(len(rows.ids)), built(rows, *more))[1],
     )
 
     def address():
@@ -95,21 +95,27 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
     [("euclidean", "GPU"), ("cosine", "CPU"), ("dot", "CPU"), ("euclidean", "CPU")],
 )
 def test_every_export(metric, device, tmp_path):
-    index, inputs = (
-        NearestNeighbors(3, metric),
-        [keras.Input((32,)), keras.Input((2,), dtype="int64")],
-    )
-    model = keras.Model(inputs, index(inputs[0], exclude=inputs[1]))
+    # Few ids are compared with every key, and more are looked up.
+    index, width = NearestNeighbors(3, metric), 2 if metric == "cosine" else 7
+    inputs = [
+        keras.Input((32,)),
+        keras.Input((width,), dtype="int64"),
+        keras.Input((1,), dtype="int32"),
+    ]
+    model = keras.Model(inputs, index(inputs[0], exclude=inputs[1], where=inputs[2]))
     # So many copies of the first query are more than the shortlist holds.
     for keys in (KEYS, np.tile(QUERIES[:1], (90, 1))):
-        index.add(keys)
-    exclude = np.array([[2501, -1]] * 6)
-    distances, ids = model([QUERIES, exclude])
-    np.testing.assert_array_equal(ids[0], [2500, 2502, 2503])
-    np.savez(tmp_path / "data.npz", QUERIES, exclude, distances, ids)
+        index.add(keys, attributes=np.arange(len(keys))[:, None] % 2)
+    index.add(np.tile(QUERIES[1:2], (40, 1)), [9] * 40, np.ones((40, 1)))
+    index.remove([2504])
+    exclude = np.array([[2502, 9, *[-1] * (width - 2)]] * 6)
+    where = np.int32([[0], [1], [-1], [1], [0], [5]])
+    distances, ids = model([QUERIES, exclude, where])
+    np.testing.assert_array_equal(ids.numpy()[[0, 5]], [[2500, 2506, 2508], [-1] * 3])
+    np.savez(tmp_path / "data.npz", QUERIES, exclude, where, distances, ids)
     model.export(tmp_path / "fused", verbose=False)
     fused = tf.saved_model.load(tmp_path / "fused")
-    np.testing.assert_array_equal(fused.serve([QUERIES, exclude])[1], ids)
+    np.testing.assert_array_equal(fused.serve([QUERIES, exclude, where])[1], ids)
     with tf_normops.portable(), tf_normops.for_device(device):
         for name, kind in [
             ("plain", "tf_saved_model"),
@@ -124,19 +130,20 @@ def test_every_export(metric, device, tmp_path):
         from ai_edge_litert.interpreter import Interpreter
 
         os.chdir(sys.argv[1])
-        queries, exclude, distances, ids = np.load("data.npz").values()
+        queries, exclude, where, distances, ids = np.load("data.npz").values()
         session = onnxruntime.InferenceSession("model.onnx")
         runner = Interpreter("model.tflite").get_signature_runner()
         plain = tf.saved_model.load("plain")
-        by_dtype = {np.float32: queries, np.int64: exclude}
+        by_dtype = {np.float32: queries, np.int64: exclude, np.int32: where}
         feed = {name: by_dtype[d["dtype"]] for name, d in runner.get_input_details().items()}
         for found in (
-            plain.serve([queries, exclude]),
+            plain.serve([queries, exclude, where]),
             session.run(None, {i.name: x for i, x in zip(session.get_inputs(), by_dtype.values())}),
             runner(**feed).values(),
         ):
             found = sorted(map(np.asarray, found), key=lambda array: array.dtype.kind)
-            np.testing.assert_allclose(found[0], distances, 1e-5, 1e-6)
+            # LiteRT's converter turns inf into the largest finite number.
+            np.testing.assert_allclose(*map(np.nan_to_num, [found[0], distances]), 1e-5, 1e-6)
             np.testing.assert_array_equal(found[1], ids)
         assert "tf_normops" not in sys.modules
         """,
@@ -153,6 +160,14 @@ def test_every_export(metric, device, tmp_path):
         (lambda index: index.add(KEYS[:2], [1, -4]), ValueError, "ids holds -4"),
         (lambda index: index.add(KEYS[:2], ["a", "b"]), TypeError, "ids has dtype string"),
         (lambda index: tf.function(index.add)(KEYS), RuntimeError, "eagerly"),
+        (lambda index: index.add(KEYS[:2], None, [[1], [2]]), ValueError, "has 0 attributes.* 1"),
+        (lambda index: index.add(KEYS[:2], None, [1, 2]), ValueError, r"attributes has shape \(2,"),
+        (lambda index: index.update(KEYS[:1], [1], [[-3]]), ValueError, "attributes holds -3"),
+        (lambda index: index.update(KEYS[:2, :3], [1, 2]), ValueError, "keys has shape"),
+        (lambda index: index.update(KEYS[:2], None), ValueError, "ids is None"),
+        (lambda index: index.remove([True]), TypeError, "ids has dtype bool"),
+        (lambda index: index(QUERIES, where=[1]), ValueError, "column for each attribute.* 0"),
+        (lambda index: index(QUERIES, where=[[1]] * 5), ValueError, r"where has shape \(5, 1"),
         (lambda _: NearestNeighbors(0), ValueError, "k is 0"),
         (lambda _: NearestNeighbors(metric="l1"), ValueError, "metric is 'l1'"),
     ],

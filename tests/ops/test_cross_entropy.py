@@ -47,7 +47,7 @@ def test_very_long_points(dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_the_size_of_a_normalised_point_changes_only_its_own_gradient(dtype):
     case = cross_entropy_case(np.random.default_rng(0), 5, 5, 40, dtype)
-    sizes = 2.0 ** np.array([[-100], [-21], [0], [21], [100]]) ** (6 if dtype == "float64" else 1)
+    sizes = 2.0 ** (np.array([[-100], [-21], [0], [21], [100]]) * (6 if dtype == "float64" else 1))
     results = run(case | {"x": case["x"] * sizes, "y": case["y"] / sizes}, True, np.ones(5), dtype)
     results[1:3] = results[1].astype(float) * sizes, results[2].astype(float) / sizes
     check_cross_entropy(results, case, True, np.ones(5), dtype)

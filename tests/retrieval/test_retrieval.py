@@ -1,5 +1,7 @@
 """retrieval_scores, its callback, and class_balanced_batches."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -146,3 +148,100 @@ def test_full_batches_leave_small_classes_out():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+ALL_SCORES = ["recall", "r_precision", "map_at_r", "share_found", "mrr", "ndcg"]
+
+
+def scores_by_definition(queries, labels, keys, key_labels, exclude, k):
+    rows = []
+    for query, label, excluded in zip(queries, labels, exclude, strict=True):
+        order = [i for i in np.argsort(((keys - query) ** 2).sum(1)) if i not in excluded]
+        ranks = 1 + np.flatnonzero(key_labels[order] == label)
+        if r := len(ranks):
+            top, best = ranks[ranks <= k], np.arange(1, min(r, k) + 1)
+            precision = sum((i + 1) / rank for i, rank in enumerate(ranks) if rank <= r) / r
+            ndcg = np.sum(1 / np.log2(1 + top)) / np.sum(1 / np.log2(1 + best))
+            rows.append(
+                [
+                    len(top) > 0,
+                    np.mean(ranks <= r),
+                    precision,
+                    len(top) / r,
+                    max(1 / top, default=0),
+                    ndcg,
+                ]
+            )
+    return np.mean(rows, 0), len(queries) - len(rows)
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("kind", ["none", "ragged", "dense", "shared"])
+def test_every_score_with_exclusions(kind, own, form):
+    rng = np.random.default_rng(0)
+    queries, labels = rng.random((30, 2)), rng.integers(9, size=30)
+    keys, key_labels = (queries, labels) if own else (rng.random((25, 2)), rng.integers(8, size=25))
+    dense = rng.integers(-1, 25, (30, 12))
+    given, rows = {
+        "none": (None, [[]] * 30),
+        "ragged": [[row[: i % 13] for i, row in enumerate(dense)]] * 2,
+        "dense": (dense, dense),
+        "shared": (dense[0], dense[[0] * 30]),
+    }[kind]
+    rows = [[*row, i if own else -1] for i, row in enumerate(rows)]
+    expected, left_out = scores_by_definition(queries, labels, keys, key_labels, rows, 20)
+    with contextlib.nullcontext() if own else pytest.warns(match=f"{left_out} of 30 queries"):
+        sides = (None, None) if own else (keys, key_labels)
+        found = tf_normops.retrieval_scores(
+            queries, labels, *sides, ks=[20], scores=ALL_SCORES, exclude=given
+        )
+    assert list(found) == [
+        "recall_at_20",
+        "r_precision",
+        "map_at_r",
+        "share_found_at_20",
+        "mrr_at_20",
+        "ndcg_at_20",
+    ]
+    np.testing.assert_allclose(list(found.values()), expected)
+
+
+def test_scores_with_a_k_search_no_deeper(monkeypatch):
+    depths = []
+
+    def search(queries, keys, k, *args, **kwargs):
+        depths.append(k)
+        return tf_normops.nearest_neighbors(queries, keys, k, *args, **kwargs)
+
+    monkeypatch.setattr("tf_normops._retrieval.scores.nearest_neighbors", search)
+    tf_normops.retrieval_scores(np.eye(50), np.arange(50) % 2, ks=[1, 3], scores=["mrr", "ndcg"])
+    assert depths == [3]
+    with pytest.raises(ValueError, match="scores is 'precision'"):
+        tf_normops.retrieval_scores(np.eye(2), [0, 0], scores=["precision"])
+
+
+@pytest.mark.parametrize(
+    ("patience", "verbose", "has_bar"), [(0, 1, True), (0, 0, False), (99, 1, False)]
+)
+def test_the_callback_with_two_towers_and_its_progress_bar(
+    patience, verbose, has_bar, monkeypatch, capsys
+):
+    monkeypatch.setattr("tf_normops.callbacks._SECONDS_WITHOUT_A_BAR", patience)
+    towers = [
+        keras.Sequential([keras.Input((4,)), keras.layers.Rescaling(sign)]) for sign in (1.0, -1.0)
+    ]
+    x, ids = np.eye(4), np.arange(4)
+    callback = tf_normops.callbacks.RetrievalScores(
+        x,
+        ids,
+        -x,
+        ids,
+        scores=["mrr"],
+        exclude=[[1], [2], [3], [0]],
+        embedder=towers[0],
+        key_embedder=towers[1],
+    )
+    callback.set_params({"verbose": verbose})
+    callback.on_epoch_end(0, logs := {})
+    assert logs == {"val_mrr_at_1": 1.0}
+    assert ("4/4" in capsys.readouterr().out) == has_bar

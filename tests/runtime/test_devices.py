@@ -18,7 +18,7 @@ from tf_normops import for_device, portable
 from tf_normops._runtime import devices, library
 from tf_normops._runtime.op import OPS as RECORDS
 
-SEARCH = {"Normops>Search"}
+SEARCH = {"Normops>SearchV2"}
 
 
 def add_accelerator(monkeypatch, kind="GPU", architectures=("sm_90",)):

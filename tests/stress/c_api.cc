@@ -94,6 +94,7 @@ NORMOPS_ENTRY(mining_grad, MiningGradArgs)
 NORMOPS_ENTRY(logsumexp, LogSumExpArgs)
 NORMOPS_ENTRY(logsumexp_grad, LogSumExpGradArgs)
 NORMOPS_ENTRY(search, SearchArgs)
+NORMOPS_ENTRY(within, WithinArgs)
 NORMOPS_ENTRY(encode, EncodeArgs)
 
 extern "C" {

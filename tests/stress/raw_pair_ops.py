@@ -218,6 +218,81 @@ def draw_search(draw):
     }
 
 
+def draw_search_v2(draw):
+    call = draw_search(draw)
+    n, m = (len(np.atleast_1d(call[side].values)) for side in ("queries", "keys"))
+    columns = draw.one_of([0, 1, 2, 40])
+    return call | {
+        "exclude": draw.integers([draw.one_of([1, n]), draw.one_of([0, 1, 5])], -1, 9),
+        "ragged_exclude": draw.integers([draw.one_of([0, 9])], -1, 9),
+        "spans": draw.integers(draw.one_of([[0], [n, 2]]), -3, 13),
+        "valid": draw.integers([draw.one_of([0, m])], 0, 4, "bool"),
+        "attributes": draw.integers([m, columns], 0, 2),
+        "where": draw.integers([draw.one_of([1, n]), columns], -columns, 2),
+    }
+
+
+def filtered_out(n, key_ids, ragged_exclude, spans, valid, attributes, where):
+    m = len(key_ids)
+    require(len(ragged_exclude.shape) == 1 and ragged_exclude.dtype == attributes.dtype == "int64")
+    require(len(where.shape) == 2 and where.shape[0] in (1, n) and where.dtype == "int64")
+    require_integers(spans, [n, 2] if spans.values.size else spans.shape)
+    require_integers(valid, [m] if valid.values.size else valid.shape, "bool")
+    out = np.zeros((n, m), bool) | (valid.values == 0 if valid.values.size else False)
+    if where.shape[1]:
+        require_integers(attributes, [m, where.shape[1]])
+        wanted = where.values[:, None]
+        out |= ((attributes.values != wanted) & (wanted >= 0)).any(2)
+    for i, (begin, end) in enumerate(np.maximum(spans.values, 0) if spans.values.size else []):
+        out[i] |= np.isin(key_ids, ragged_exclude.values[begin:end])
+    return out
+
+
+def draw_within(draw):
+    n, m, length = two_sets(draw)
+    sides = {"queries": draw.array([n, length]), "keys": draw.array([m, length])}
+    # On a grid, with a radius between its distances, rounding changes nothing.
+    call = {name: side._replace(values=np.round(side.values)) for name, side in sides.items()}
+    radius = draw.array([], draw.wide)
+    return call | {
+        "radius": radius._replace(values=np.round(radius.values * length) + 0.5),
+        "max_pairs": Array(np.array(draw.one_of([-1, 0, 9, 2**63 - 1, 2**63 - 1])), "int64"),
+        "room": draw.integers([draw.one_of([0, 9, n * m, n * m]), 0], 0, 1, "int32"),
+        "exclude_self": draw.one_of([False, True]),
+        "metric": draw.one_of(["sqeuclidean", "dot"], ["", "L2"]),
+    }
+
+
+class Begins(NamedTuple):
+    value: np.ndarray
+    size: int
+
+    def check(self, result, _):
+        assert result.shape == (self.size,)
+        np.testing.assert_array_equal(result[: len(self.value)], self.value)
+
+
+def expect_within(queries, keys, radius, max_pairs, room, exclude_self, metric):
+    require_two_sets(queries, keys)
+    wide, sign = compute_dtype(keys.dtype), -1 if metric == "dot" else 1
+    require_arrays([radius], wide, ())
+    require(metric in SEARCH_METRICS and len(room.shape) == 2 and room.dtype == "int32")
+    matrix = np.round(reference.pairwise(queries.values, keys.values, metric).value.astype(float))
+    near = (sign * matrix <= sign * radius.values) & ~(
+        np.eye(*matrix.shape, dtype=bool) & exclude_self
+    )
+    most, size = max(int(max_pairs.values), 0), room.shape[0]
+    total = min(int(near.sum()), most + 1)
+    rows, columns = np.nonzero(near & (total <= min(most, size)))
+    order = np.lexsort([sign * matrix[rows, columns], rows])
+    lengths = np.bincount(rows, minlength=len(matrix))
+    found = [
+        (Begins(matrix[rows, columns][order], size), wide),
+        (Begins(columns[order], size), "int64"),
+    ]
+    return [*found, (Near(lengths, 0), "int64"), (Near(np.array(total), 0), "int64")]
+
+
 class Found(NamedTuple):
     """Right if they name distinct keys at the least distances, and are -1 where those are inf."""
 
@@ -231,12 +306,27 @@ class Found(NamedTuple):
 
 
 def expect_search(
-    queries, keys, key_count, places, exclude, ids, codes, centre, squares, exclude_self, metric
+    queries,
+    keys,
+    key_count,
+    places,
+    exclude,
+    ids,
+    codes,
+    centre,
+    squares,
+    exclude_self,
+    metric,
+    **filters,
 ):
     require_two_sets(queries, keys)
     (n, length), m, wide = queries.shape, keys.shape[0], compute_dtype(keys.dtype)
     require(metric in SEARCH_METRICS and len(places.shape) == 2 and places.dtype == "int32")
-    require(len(exclude.shape) == 2 and exclude.shape[0] == n and exclude.dtype == "int64")
+    require(
+        len(exclude.shape) == 2
+        and exclude.shape[0] in (n, 1 if filters else n)
+        and exclude.dtype == "int64"
+    )
     require_arrays([centre, squares], wide)
     for array, shape, dtype in [
         (ids, [m], "int64"),
@@ -250,7 +340,8 @@ def expect_search(
     matrix = sign * reference.pairwise(queries.values, keys.values, metric).value.astype(float)
     key_ids = ids.values if ids.values.size else np.arange(m)
     out = (key_ids[:, None] == exclude.values[:, None]).any(2) | (np.arange(m) >= key_count.values)
-    out |= np.eye(n, m, dtype=bool) & exclude_self
+    out = out | np.eye(n, m, dtype=bool) & exclude_self
+    out |= filtered_out(n, key_ids, **filters) if filters else False
     matrix = np.hstack([np.where(out, np.inf, matrix), np.full((n, k + 1), np.inf)])
     least = np.sort(matrix, 1)[:, :k]
     return [(Near(sign * least), wide), (Found(matrix, least), "int64")]
@@ -271,5 +362,7 @@ RAW_PAIR_OPS = {
     ),
     "mining_loss_grad": (lambda draw: draw_mining(draw, True), expect_mining),
     "search": (draw_search, expect_search),
+    "search_v2": (draw_search_v2, expect_search),
+    "neighbors_within": (draw_within, expect_within),
     "encode_keys": (draw_encode, expect_encode),
 }

@@ -150,8 +150,65 @@ def test_the_search_at_any_size(dtype):
         fields = point_fields(dtype, metric.replace("dot", "cosine"), x[None].shape, y[None].shape)
         found = run(
             "search",
-            fields | {"k": k, "by_product": metric == "dot", "excluded_per_query": 2},
+            fields
+            | {
+                "k": k,
+                "by_product": metric == "dot",
+                "excluded_rows": rows,
+                "excluded_per_query": 2,
+            },
             {"x": (x, dtype), "y": (y, dtype), "excluded": (np.full((rows, 2), -1), "int64")},
             {"distances": ((rows, k), wide), "indices": ((rows, k), "int64")},
         )
         reference.check_neighbors(*found.values(), x, y, metric, wide)
+
+
+@every_dtype
+def test_filters_a_large_k_and_a_radius(dtype):
+    rng, wide = generator(dtype), compute_dtype(dtype)
+    for _ in range(40 if FULL else 8):
+        rows, count, length = rng.integers(1, 50), rng.choice([1, 200, 2300]), rng.choice([3, 37])
+        x, y = (rng.integers(-3, 4, (n, length)) for n in (rows, count))
+        k, where_rows, excluded_rows = rng.choice([3, 80]), *rng.choice([1, rows], 2)
+        filters = {
+            "valid": rng.random(count) < 0.9,
+            "attributes": rng.integers(6, size=(count, 2)),
+            "where": rng.integers(-2, 6, (where_rows, 2)),
+            "excluded": rng.integers(-1, count, (excluded_rows, 3)),
+            "ragged": rng.integers(-1, count, 9),
+            "spans": rng.integers(10, size=(rows, 2)),
+        }
+        fields = point_fields(dtype, "sqeuclidean", x[None].shape, y[None].shape)
+        counts = {"attribute_count": 2, "where_rows": where_rows, "ragged_count": 9}
+        counts |= {"excluded_rows": excluded_rows, "excluded_per_query": 3, "k": k}
+        points = {"x": (x, dtype), "y": (y, dtype)}
+        found = run(
+            "search",
+            fields | counts,
+            points | {key: (value, value.dtype.name) for key, value in filters.items()},
+            {"distances": ((rows, k), wide), "indices": ((rows, k), "int64")},
+        )
+        squares, keys = ((x[:, None] - y) ** 2).sum(2), np.arange(count)
+        for i, (begin, end) in enumerate(filters["spans"]):
+            where, excluded = (
+                filters["where"][i % where_rows],
+                filters["excluded"][i % excluded_rows],
+            )
+            eligible = filters["valid"] & ((filters["attributes"] == where) | (where < 0)).all(1)
+            eligible &= ~np.isin(keys, [*excluded, *filters["ragged"][begin:end]])
+            best = keys[eligible][np.argsort(squares[i, eligible], kind="stable")[:k]]
+            np.testing.assert_array_equal(found["indices"][i], [*best, *[-1] * (k - len(best))])
+
+        near = squares <= (radius := np.floor(np.quantile(squares, 0.02)) + 0.5)
+        total = int(near.sum())
+        sizes_of = {"indices": total, "row_lengths": rows, "total": ()}
+        found = run(
+            "within",
+            fields | {"k": total, "max_pairs": total},
+            points | {"radius": (radius, wide)},
+            {"distances": (total, wide)} | {key: (size, "int64") for key, size in sizes_of.items()},
+        )
+        np.testing.assert_array_equal(found["row_lengths"], near.sum(1))
+        np.testing.assert_array_equal(
+            found["distances"], squares[near.nonzero()[0], found["indices"]]
+        )

@@ -36,6 +36,10 @@ _NEIGHBORS = {
     "exclude_self": c_bool,
     **_all(c_void_p, "distances indices"),
 }
+_SEARCH = {**_NEIGHBORS, "by_product": c_bool, **_all(c_void_p, "ids codes centre valid")}
+_SEARCH |= _all(c_int64, "excluded_rows excluded_per_query") | {"excluded": c_void_p}
+_SEARCH |= {"ragged_count": c_int64, **_all(c_void_p, "ragged spans")}
+_SEARCH |= _all(c_int64, "attribute_count where_rows") | _all(c_void_p, "attributes where")
 _MINING = _all(c_int32, "dtype metric rule") | _all(c_int64, "rows length")
 _MINING |= _all(c_void_p, "x labels weights margin")
 _SOFTMAX = {"dtype": c_int32, **_all(c_int64, "x_rows y_rows length")}
@@ -72,10 +76,14 @@ ARGS = {
         "LogSumExpGradArgs",
         _LOGSUMEXP | _all(c_void_p, "drows dcolumns rows columns products dx dy dbias"),
     ),
-    "search": _structure(
-        "SearchArgs",
-        {**_NEIGHBORS, "by_product": c_bool, "excluded_per_query": c_int64},
-        **_all(c_void_p, "excluded ids codes centre"),
+    "search": _structure("SearchArgs", _SEARCH),
+    "within": _structure(
+        "WithinArgs",
+        _SEARCH,
+        radius=c_void_p,
+        max_pairs=c_int64,
+        row_lengths=c_void_p,
+        total=c_void_p,
     ),
     "encode": _structure(
         "EncodeArgs",

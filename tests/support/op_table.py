@@ -12,7 +12,7 @@ from reference import normal
 
 import tf_normops
 from tf_normops import layers, losses
-from tf_normops._arguments import point_matrices
+from tf_normops._arguments import Exclusions, point_matrices
 from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Keys, search
 from tf_normops._tensors import COMPUTE_DTYPES
 
@@ -47,7 +47,7 @@ def _search_with_codes(queries, keys, exclude, ids):
     (codes,) = ENCODE_KEYS(keys, centre, metric="euclidean")
     exclude, ids = (tf.cast(item, tf.int64) for item in (exclude, ids))
     prepared = Keys(keys, tf.constant(4, tf.int64), ids, codes, centre)
-    return search(queries, prepared, 2, "euclidean", exclude)[0]
+    return search(queries, prepared, 2, "euclidean", Exclusions(exclude))[0]
 
 
 def _above_one(value):

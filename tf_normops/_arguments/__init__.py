@@ -5,7 +5,8 @@ Each function takes the name of the public function first, to begin its errors w
 
 from tf_normops._arguments.broadcast import broadcast_except
 from tf_normops._arguments.checks import Checks
-from tf_normops._arguments.indices import comparable_ids, exclusions, integers
+from tf_normops._arguments.filters import Exclusions, exclusions, rows_as_tensor, where
+from tf_normops._arguments.indices import comparable_ids, integers
 from tf_normops._arguments.options import (
     EPSILON_MODES,
     axes,
@@ -33,6 +34,7 @@ from tf_normops._arguments.tensors import (
 __all__ = [
     "EPSILON_MODES",
     "Checks",
+    "Exclusions",
     "axes",
     "axis",
     "axis_or_tensor",
@@ -54,6 +56,8 @@ __all__ = [
     "point_matrices",
     "point_sets",
     "refuse_unless_dense",
+    "rows_as_tensor",
     "scalar",
     "tensor",
+    "where",
 ]

@@ -1,6 +1,5 @@
 """Indices and ids, which TensorFlow's own conversion would round or wrap without a word."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import tensorflow as tf
 
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.tensors import refuse_unless_dense
-from tf_normops._tensors import size, with_shape
 
 _TOO_LARGE = "must fit int64, but holds"
 
@@ -30,24 +28,24 @@ def _checked_array(function: str, argument: str, array: np.ndarray) -> np.ndarra
     return array.astype(np.int64)
 
 
-def _checked_item(function: str, argument: str, item: Any) -> Any:
+def checked_item(function: str, argument: str, item: Any) -> Any:
     """Goes through a list item by item, since converting it would promote a boolean to an int."""
     if type(item) is int:
         if not -(2**63) <= item < 2**63:
             raise ValueError(f"{function}: {argument} {_TOO_LARGE} {item}")
         return item
     if isinstance(item, list | tuple):
-        return [_checked_item(function, argument, inner) for inner in item]
+        return [checked_item(function, argument, inner) for inner in item]
     if isinstance(item, np.ndarray | np.generic | bool):
         plain = _checked_array(function, argument, np.asarray(item)).tolist()
-        return _checked_item(function, argument, plain)
+        return checked_item(function, argument, plain)
     return item
 
 
 def _integer_tensor(function: str, argument: str, value: Any) -> tf.Tensor:
     refuse_unless_dense(function, argument, value)
     if tf.is_tensor(value) or not hasattr(value, "__array__") or np.asarray(value).dtype == object:
-        value = tf.convert_to_tensor(_checked_item(function, argument, value), dtype_hint=tf.int64)
+        value = tf.convert_to_tensor(checked_item(function, argument, value), dtype_hint=tf.int64)
     else:
         value = tf.convert_to_tensor(_checked_array(function, argument, np.asarray(value)))
     if not value.dtype.is_integer and value.shape.num_elements() != 0:
@@ -72,30 +70,3 @@ def integers(function: str, argument: str, value: Any) -> tf.Tensor:
 def comparable_ids(function: str, argument: str, value: Any) -> tf.Tensor:
     """In int64, for ids that are only compared. A uint64 keeps its bits, and so stays distinct."""
     return tf.cast(_integer_tensor(function, argument, value), tf.int64)
-
-
-def _is_row(item: Any) -> bool:
-    return isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim == 1)
-
-
-def _padded_rows(rows: Any) -> list[list[Any]]:
-    width = max(map(len, rows), default=0)
-    return [[*row, *itertools.repeat(-1, width - len(row))] for row in rows]
-
-
-def exclusions(function: str, exclude: Any, queries: tf.Tensor) -> tf.Tensor:
-    """`(N, E)` in int64, padded with -1, from rows that may differ in length."""
-    if exclude is None:
-        return tf.zeros([size(queries), 0], tf.int64)
-    if isinstance(exclude, list | tuple) and all(map(_is_row, exclude)):
-        exclude = _padded_rows(exclude) if exclude else tf.zeros([0, 0], tf.int64)
-    if isinstance(exclude, tf.RaggedTensor):
-        values = integers(function, "exclude", exclude.flat_values)
-        exclude = exclude.with_flat_values(values).to_tensor(-1)
-    exclude = integers(function, "exclude", exclude)
-    if not exclude.shape.is_compatible_with([queries.shape[0], None]):
-        raise ValueError(
-            f"{function}: exclude has shape {exclude.shape}, but must have a row for each row of "
-            f"queries, whose shape is {queries.shape}"
-        )
-    return with_shape(exclude, [None, None])

@@ -1,6 +1,6 @@
 """nearest_neighbors, and the search that an index builds on.
 
-There are two ops, with one gradient and one stock form. The plain one has a CUDA kernel too.
+Its ops have one gradient and one stock form. The plain one has a CUDA kernel too.
 """
 
 import itertools
@@ -19,8 +19,9 @@ from tf_normops._runtime.devices import targets_cpu
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.bounds import size_may_depend_on_data
+from tf_normops._stock.filters import KeyFacts, Queries
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS, between_rows
-from tf_normops._stock.search import Queries, ShortlistSearch
+from tf_normops._stock.search import ShortlistSearch
 from tf_normops._tensors import COMPUTE_DTYPES, Tensors, ceil_div, most, size, take_rows, with_shape
 
 # About as many multiplications as the kernels, which are for Linux only, make in a second.
@@ -45,8 +46,8 @@ def nearest_neighbors(
             query itself.
         k: From 1 to the number of candidates. It may be a scalar tensor.
         metric: As in `pairwise_distance`, or "dot" for the largest inner products.
-        exclude: Of shape `(N, E)`, or ragged: the indices of the keys that each query must not be
-            given. Negative values are padding.
+        exclude: The indices of the keys that a query must not be given: `(N, E)` or ragged, or
+            `(E,)` for all queries. Negative values are padding.
         name: A name for the operation.
 
     Returns:
@@ -77,9 +78,9 @@ def nearest_neighbors(
         if exclude is not None:
             exclude = arguments.exclusions(function, exclude, queries)
             rule = "exclude must hold indices below the number of keys, but holds"
-            checks.require(exclude < count, rule, exclude)
+            checks.require(exclude.values < count, rule, exclude.values)
         distances, indices = search(
-            checks.guard(queries), Keys(keys, count), k, metric, exclude, exclude_self, name
+            checks.guard(queries), Keys(keys, count), k, metric, exclude, None, exclude_self, name
         )
     return tf.cast(distances, queries.dtype), indices
 
@@ -134,6 +135,8 @@ class Keys(NamedTuple):
     codes: Any = None  # of encode_keys, for the kernel
     centre: Any = None  # which the codes are about
     squares: Any = None  # of key_squares, for the stock form
+    valid: Any = None  # false for a key that has been removed
+    attributes: Any = None
 
 
 @unconverted
@@ -142,34 +145,48 @@ def search(
     keys: Keys,
     k: Any,
     metric: str,
-    exclude: tf.Tensor | None,
+    exclude: arguments.Exclusions | None = None,
+    where: tf.Tensor | None = None,
     exclude_self: bool = False,
     name: str | None = None,
 ) -> Tensors:
     """Distances in the compute type, and indices."""
     dtype, by_kernel = COMPUTE_DTYPES[queries.dtype], SEARCH.kernel_can_run()
     keys = keys._replace(squares=None) if by_kernel else keys._replace(codes=None, centre=None)
-    dtypes = queries.dtype, tf.int64, tf.int64, tf.uint8, dtype, dtype
-    points, count, *prepared = (
+    keys = keys._replace(attributes=None) if where is None else keys
+    dtypes = queries.dtype, tf.int64, tf.int64, tf.uint8, dtype, dtype, tf.bool, tf.int64
+    points, count, *prepared, valid, attributes = (
         tf.constant([], kind) if part is None else tf.convert_to_tensor(part)
         for part, kind in zip(keys, dtypes, strict=True)
     )
-    if exclude is None:
-        exclude = tf.zeros([size(queries), 0], tf.int64)
+    no_columns, nothing = tf.zeros([1, 0], tf.int64), tf.zeros([0], tf.int64)
+    values, spans = exclude or (no_columns, None)
+    dense, ragged, spans = (
+        (values, nothing, nothing) if spans is None else (no_columns, values, spans)
+    )
 
-    def call(queries: tf.Tensor, exclude: tf.Tensor, exclude_self: bool) -> Tensors:
-        inputs = [queries, points, count, tf.zeros([k, 0], tf.int32), exclude, *prepared]
-        return SEARCH(*inputs, exclude_self=exclude_self, metric=metric, name=name)
+    def call(
+        queries: tf.Tensor, dense: tf.Tensor, spans: tf.Tensor, where: tf.Tensor, **attrs: Any
+    ) -> Tensors:
+        inputs = [queries, points, count, tf.zeros([k, 0], tf.int32), dense, *prepared]
+        return SEARCH(
+            *inputs, ragged, spans, valid, attributes, where, metric=metric, name=name, **attrs
+        )
 
+    by_query = [queries, dense, spans, no_columns if where is None else where]
     calls = _eager_calls(queries, points, k) if by_kernel else 1
     if calls == 1:
-        return call(queries, exclude, exclude_self)
+        return call(*by_query, exclude_self=exclude_self)
     # A result that cannot fit must fail now, and not after hours of parts that do.
-    tf.raw_ops.Empty(shape=[size(queries), k], dtype=tf.int64)
+    rows = len(queries)
+    tf.raw_ops.Empty(shape=[rows, k], dtype=tf.int64)
     if exclude_self:
-        exclude = tf.concat([exclude, tf.range(size(queries), dtype=tf.int64)[:, None]], 1)
-    bounds = [size(queries) * part // calls for part in range(calls + 1)]
-    parts = [call(queries[a:b], exclude[a:b], False) for a, b in itertools.pairwise(bounds)]
+        own = tf.range(rows, dtype=tf.int64)[:, None]
+        by_query[1] = tf.concat([tf.broadcast_to(dense, [rows, dense.shape[1]]), own], 1)
+    parts = [
+        call(*(part[a:b] if len(part) == rows else part for part in by_query), exclude_self=False)
+        for a, b in itertools.pairwise(rows * part // calls for part in range(calls + 1))
+    ]
     return [tf.concat(results, 0) for results in zip(*parts, strict=True)]
 
 
@@ -182,20 +199,28 @@ def encode_keys(keys: tf.Tensor, centre: tf.Tensor, metric: str) -> tf.Tensor:
 
 
 def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
-    queries, keys, count, places, exclude, ids, _, _, squares = inputs
-    queries, keys, places, exclude = (
-        with_shape(t, [None, None]) for t in (queries, keys, places, exclude)
-    )
+    """Of SearchV2, or of Search, which lacks the last five inputs."""
+    queries, keys, count, places = inputs[:4]
+    queries, keys, places = (with_shape(t, [None, None]) for t in (queries, keys, places))
     if places.shape[0] == 0:
         return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
-    ids, squares = (None if t.shape.num_elements() == 0 else t for t in (ids, squares))
+    optional = [None if t.shape.num_elements() == 0 else t for t in inputs[4:]]
+    exclude, ids, _, _, squares, ragged, spans, valid, attributes, where = [
+        *optional,
+        *[None] * 10,
+    ][:10]
+    exclude, where = (
+        None if t is None or t.shape[1:] == [0] else with_shape(t, [None, None])
+        for t in (exclude, where)
+    )
     count = tf.minimum(count, tf.cast(size(keys), tf.int64))
     if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
-        keys = tf.zeros([1, size(keys, 1)], keys.dtype)
+        keys, where = tf.zeros([1, size(keys, 1)], keys.dtype), None
 
     own = tf.range(size(queries)) if exclude_self else None
-    asked = Queries(queries, None if exclude.shape[1] == 0 else exclude, own)
-    indices = ShortlistSearch(keys, count, ids, squares, size(places), metric).indices(asked)
+    asked = Queries(queries, own, exclude, None if ragged is None else spans, where)
+    facts = KeyFacts(count, ids, valid, attributes)
+    indices = ShortlistSearch(asked, keys, facts, ragged, squares, size(places), metric).indices()
 
     # The keys that were found are measured again, this time with a gradient.
     filled = indices >= 0
@@ -210,12 +235,10 @@ def _stock_neighbors(
     queries: tf.Tensor, keys: tf.Tensor, *, k: int, Tout: tf.DType, **attrs: Any
 ) -> Tensors:
     queries, keys = (with_shape(side, [None, None]) for side in (queries, keys))
-    checks, absent = arguments.Checks("nearest_neighbors"), tf.constant([])
+    checks = arguments.Checks("nearest_neighbors")
     _require_enough_keys(checks, k, keys, attrs["exclude_self"])
-    count, places, exclude = tf.cast(size(keys), tf.int64), tf.zeros([k, 0]), tf.zeros([1, 0])
-    return _stock_search(
-        checks.guard(queries), keys, count, places, exclude, *[absent] * 4, **attrs
-    )
+    count = tf.cast(size(keys), tf.int64)
+    return _stock_search(checks.guard(queries), keys, count, tf.zeros([k, 0]), **attrs)
 
 
 def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *, metric: str) -> Tensors:
@@ -234,5 +257,7 @@ _NEIGHBORS = Op(
         {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
     ),
 )
-SEARCH = Op("Search", ("exclude_self", "metric"), _stock_search, search_gradient)
+# Models that were stored with 0.2.0 hold this op, which has no filter but a dense `exclude`.
+Op("Search", ("exclude_self", "metric"), _stock_search, search_gradient)
+SEARCH = Op("SearchV2", ("exclude_self", "metric"), _stock_search, search_gradient)
 ENCODE_KEYS = Op("EncodeKeys", ("metric",), _stock_codes)

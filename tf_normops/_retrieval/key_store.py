@@ -1,91 +1,300 @@
-"""The keys of an index, in variables that can grow."""
+"""The keys of an index, in variables that can change.
+
+A row, once it is in use, is never written again. New keys go into spare rows, and a key is removed
+by a new copy of the small mask `valid`. So a change first prepares all that it needs where no
+search looks, and then takes effect in one step. When there are too few spare rows, or too many
+removed ones, it prepares a whole new table.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_normops._ops.nearest_neighbors import Keys, encode_keys
+from tf_normops._retrieval import buffers
+from tf_normops._runtime.private_api import RestoredByOwner, array_view
 from tf_normops._stock.search import RUN_LENGTH
 from tf_normops._stock.similarity import key_squares
-from tf_normops._tensors import COMPUTE_DTYPES, Tensors, ceil_div
+from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
+
+# Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
+_PIECE_COORDINATES = 2**20
+_MOST_ROWS = 2**31 - 2 * RUN_LENGTH
+
+
+class Rows(NamedTuple):
+    """Keys on their way into a store, or out of one."""
+
+    keys: Iterable[tf.Tensor]  # in pieces, which are made as they are needed
+    ids: np.ndarray
+    attributes: np.ndarray  # (rows, A)
+
+
+class Table(NamedTuple):
+    """Tensors, or the variables that hold them. A checkpoint has these names, after a `_`."""
+
+    count: Any  # the rows in use; the valid ones among those; and the keys ever added
+    keys: Any
+    ids: Any
+    attributes: Any
+    valid: Any
+    # The searches' own, which are made from the keys and never read from a checkpoint.
+    centre: Any
+    codes: Any  # they may have no rows, which only makes the search slower
+    squares: Any
+
+
+def pieces(count: int, length: int) -> Iterator[slice]:
+    step = max(_PIECE_COORDINATES // max(length, 1), 1)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
 class KeyStore:
-    """A table with a row for each key, whose columns are variables.
-
-    The columns are the keys, their ids, and what the searches need of them beforehand. Rows beyond
-    the first `count` are spare. There is always one row, so that a search has something to gather.
-    """
+    """There is always one row at least, so that a search has something to gather."""
 
     def __init__(self, length: int, dtype: tf.DType, metric: str) -> None:
         self.length, self._dtype, self._metric = length, dtype, metric
-        self.count = tf.Variable(tf.zeros([], tf.int64), False, name="count")
-        self.centre = tf.Variable(tf.zeros([length], COMPUTE_DTYPES[dtype]), False, name="centre")
-        names = "keys", "ids", "codes", "squares"
-        self._columns = [
-            tf.Variable(rows, False, name=name, shape=[None, *rows.shape[1:]])
-            for name, rows in zip(names, self._rows(*self._one_spare_row()), strict=True)
-        ]
-        self.keys, self.ids, self.codes, self.squares = self._columns
+        # Whoever changes the store holds the first throughout. The second is held only briefly.
+        self.changing, self._switching = threading.RLock(), threading.Lock()
+        self._restored: dict[str, tf.Tensor] = {}
+        default = tf.zeros([1]).device
+        # Only a CPU's kernel reads the codes.
+        self._devices = Table(*[default] * 8)._replace(centre="CPU", codes="CPU")
+        table = self._built(Rows([], *self._no_ids()), 0, 0)
+        self.variables = Table(*map(self._variable, Table._fields, table, self._devices))
 
-    def variables(self) -> dict[str, tf.Variable]:
-        """By the names that they have in a checkpoint."""
-        names = "count", "centre", "keys", "ids", "codes", "squares"
-        return {f"_{name}": getattr(self, name) for name in names}
+    def _variable(self, name: str, value: tf.Tensor, device: str) -> tf.Variable:
+        shape = value.shape if name in ("count", "centre") else [None, *value.shape[1:]]
+        shape = [None, None] if name == "attributes" else shape
+        with tf.device(device):
+            return RestoredByOwner(
+                value, functools.partial(self._restore, name), name=name, shape=shape
+            )
+
+    @staticmethod
+    def _no_ids() -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(0, np.int64), np.zeros((0, 0), np.int64)
+
+    def _table(self) -> Table:
+        with self._switching:
+            return Table(*(variable.value() for variable in self.variables))
+
+    def _switch_to(self, table: Table) -> None:
+        with self._switching:
+            buffers.assign_together(self.variables, table)
 
     def for_search(self) -> Keys:
-        return Keys(self.keys, self.count, self.ids, self.codes, self.centre, self.squares)
+        """Eagerly, that of this moment, which no later change touches."""
+        table = self._table() if tf.executing_eagerly() else self.variables
+        count = tf.convert_to_tensor(table.count)[0]
+        return Keys(
+            table.keys,
+            count,
+            table.ids,
+            table.codes,
+            table.centre,
+            table.squares,
+            table.valid,
+            table.attributes,
+        )
 
     @property
     def size(self) -> int:
-        return int(self.count.numpy())
+        return int(self.variables.count.numpy()[1])
 
-    def contents(self) -> Tensors:
-        """The keys and their ids."""
-        return [column.value()[: self.size] for column in (self.keys, self.ids)]
+    @property
+    def ever_added(self) -> int:
+        return int(self.variables.count.numpy()[2])
 
-    def append(self, keys: tf.Tensor, ids: tf.Tensor) -> None:
-        count, total = self.size, self.size + len(keys)
-        if total == count:
-            return
-        if count == 0 or total > len(self.ids.value()):
-            # Growing by a share keeps the copying, and the encoding, in proportion to the total.
-            old_keys, old_ids = self.contents()
-            keys, ids = tf.concat([old_keys, keys], 0), tf.concat([old_ids, ids], 0)
-            self._replace(keys, ids, spare=total // 2 if count else 0)
-        else:
-            # A scatter would make TensorFlow copy the whole variable at every read from then on.
-            places = tf.range(count, total)
-            for column, rows in zip(self._columns, self._rows(keys, ids), strict=True):
-                column.assign(tf.raw_ops.InplaceUpdate(x=column.value(), i=places, v=rows))
-        self.count.assign(total)
+    @property
+    def attribute_count(self) -> int | None:
+        """None until the first change has fixed it."""
+        count = self.variables.attributes.value().shape[1]
+        return int(count) if count or self.ever_added else None
 
-    def clear(self) -> None:
-        self.count.assign(0)
-        self._replace(*self._one_spare_row())
+    def contents(self) -> tuple[Rows, int]:
+        """Of this moment, and the number of keys that had ever been added by then."""
+        table = self._table()
+        return self._valid_rows(table, array_view(table.valid)), int(array_view(table.count)[2])
+
+    def change(self, added: Rows | None, removed_ids: np.ndarray | None) -> int:
+        """Removes the keys of some ids, and then adds others. Returns how many it has removed."""
+        with self.changing:
+            table = self._table()
+            used, size, ever_added = array_view(table.count).tolist()
+            valid = buffers.zeros([len(table.valid)], tf.bool)
+            valid[:] = array_view(table.valid)
+            removed = self._rows_of(removed_ids, table, used)
+            valid[removed] = False
+            count = 0 if added is None else len(added.ids)
+            size, ever_added = size - len(removed) + count, ever_added + count
+
+            fits = used + count <= len(valid) == len(table.codes) and 4 * size >= 3 * (used + count)
+            # The first keys fix the centre and the attributes. A key that is not finite slows the
+            # stock search even after it has been removed.
+            is_first = added is not None and ever_added == count
+            if fits and not is_first and np.isfinite(array_view(table.squares)[removed]).all():
+                table = table if added is None else self._with_spare_rows_filled(table, used, added)
+                valid[used : used + count] = True
+                valid = buffers.as_tensor(valid, self._devices.valid)
+                count = tf.constant([used + count, size, ever_added], tf.int64)
+                self._switch_to(table._replace(count=count, valid=valid))
+                return len(removed)
+
+            if table.codes.shape.num_elements() > _PIECE_COORDINATES:
+                # Two whole tables would take more than 2.5 times the keys' memory.
+                self._switch_to(
+                    table := table._replace(codes=tf.zeros([0, table.codes.shape[1]], tf.uint8))
+                )
+            rows = (
+                added
+                if added is not None and is_first
+                else _joined(self._valid_rows(table, valid), added)
+            )
+            # Growing by a share keeps the copying in proportion to the total. The stock search pays
+            # for spare rows too, so an index that has not had to grow gets few.
+            spare = size // (2 if added is not None and not is_first else 64)
+            self._switch_to(self._built(rows, spare, ever_added))
+            return len(removed)
+
+    def replace(self, rows: Rows | None = None, ever_added: int = 0) -> None:
+        rows = rows or Rows([], *self._no_ids())
+        with self.changing:
+            self._switch_to(self._built(rows, len(rows.ids) // 64, ever_added))
 
     def trim(self) -> None:
-        """Keeps as few spare rows as there can be."""
-        capacity = _whole_runs(max(self.size, 1))
-        for column in self._columns:
-            column.assign(column.value()[:capacity])
+        """Keeps no removed rows, and as few spare ones as there can be."""
+        with self.changing:
+            table = self._table()
+            used, size, ever_added = array_view(table.count).tolist()
+            if size < used:
+                self._switch_to(self._built(self.contents()[0], 0, ever_added))
+            else:
+                names = "keys", "ids", "attributes", "valid", "codes", "squares"
+                self._switch_to(
+                    table._replace(**{n: getattr(table, n)[: _capacity(size)] for n in names})
+                )
 
-    def _one_spare_row(self) -> Tensors:
-        return tf.zeros([1, self.length], self._dtype), tf.zeros([1], tf.int64)
+    @staticmethod
+    def _rows_of(ids: np.ndarray | None, table: Table, used: int) -> np.ndarray:
+        if ids is None:
+            return np.zeros(0, np.int64)
+        # For a few ids, this kind only compares, where NumPy's default would make a table.
+        rows = np.flatnonzero(
+            np.isin(array_view(table.ids)[:used], ids, kind="sort" if len(ids) < 8 else None)
+        )
+        return rows[array_view(table.valid)[rows]]
 
-    def _rows(self, keys: tf.Tensor, ids: tf.Tensor) -> Tensors:
-        """What the columns hold for these keys."""
-        codes = encode_keys(keys, self.centre, self._metric)
-        return [keys, ids, codes, key_squares(keys, self._metric)]
+    def _valid_rows(self, table: Table, valid: np.ndarray) -> Rows:
+        rows, keys = np.flatnonzero(valid), table.keys
+        in_pieces = (tf.gather(keys, rows[piece]) for piece in pieces(len(rows), self.length))
+        return Rows(in_pieces, array_view(table.ids)[rows], array_view(table.attributes)[rows])
 
-    def _replace(self, keys: tf.Tensor, ids: tf.Tensor, spare: int = 0) -> None:
-        sample = keys[:: len(keys) // 256 + 1].numpy().astype(np.float64)
-        mean = np.nan_to_num(sample, posinf=0, neginf=0).mean(0)
-        self.centre.assign(tf.constant(mean, self.centre.dtype))
-        spare = _whole_runs(len(keys) + spare) - len(keys)
-        for column, rows in zip(self._columns, self._rows(keys, ids), strict=True):
-            column.assign(tf.concat([rows, tf.zeros([spare, *rows.shape[1:]], rows.dtype)], 0))
+    def _with_spare_rows_filled(self, table: Table, first: int, rows: Rows) -> Table:
+        def written(name: str, first: int, values: Any) -> dict[str, tf.Tensor]:
+            # A scatter would make TensorFlow copy the whole variable at every read from then on.
+            column, places = (
+                getattr(table, name),
+                np.arange(first, first + len(values), dtype=np.int32),
+            )
+            is_empty = column.shape.num_elements() == 0
+            return {
+                name: column if is_empty else tf.raw_ops.InplaceUpdate(x=column, i=places, v=values)
+            }
+
+        table = table._replace(
+            **written("ids", first, rows.ids), **written("attributes", first, rows.attributes)
+        )
+        for keys in rows.keys:
+            # The squares come first, so that even after a failure they show a key that is NaN.
+            table = table._replace(
+                **written("squares", first, key_squares(keys, self._metric)),
+                **written("keys", first, keys),
+                **written("codes", first, encode_keys(keys, table.centre, self._metric)),
+            )
+            first += len(keys)
+        return table
+
+    def _built(self, rows: Rows, spare: int, ever_added: int) -> Table:
+        """A new table, which shares nothing with the one in use."""
+        size, wide = len(rows.ids), COMPUTE_DTYPES[self._dtype]
+        if size > _MOST_ROWS:
+            raise ValueError(f"NearestNeighbors: an index holds at most {_MOST_ROWS} keys")
+        capacity = _capacity(min(size + spare, _MOST_ROWS))
+        keys, squares = (
+            buffers.zeros([capacity, self.length], self._dtype),
+            buffers.zeros([capacity], wide),
+        )
+        first = 0
+        for piece in rows.keys:
+            keys[first : first + len(piece)] = array_view(piece)
+            squares[first : first + len(piece)] = array_view(key_squares(piece, self._metric))
+            first += len(piece)
+
+        sample = keys[: max(size, 1) : size // 256 + 1].astype(np.float64)
+        centre = buffers.zeros([self.length], wide)
+        centre[:] = (np.nan_to_num(sample, posinf=0, neginf=0) / len(sample)).sum(0)
+        codes = buffers.zeros(
+            [capacity, encode_keys(keys[:0], centre, self._metric).shape[1]], tf.uint8
+        )
+        for piece in pieces(size, self.length):
+            codes[piece] = array_view(encode_keys(keys[piece], centre, self._metric))
+
+        ids, valid = buffers.zeros([capacity], tf.int64), buffers.zeros([capacity], tf.bool)
+        attributes = buffers.zeros([capacity, rows.attributes.shape[1]], tf.int64)
+        ids[:size], attributes[:size], valid[:size] = rows.ids, rows.attributes, True
+        count = buffers.zeros([3], tf.int64)
+        count[:] = size, size, ever_added
+        arrays = count, keys, ids, attributes, valid, centre, codes, squares
+        return Table(*map(buffers.as_tensor, arrays, self._devices))
+
+    def _restore(self, name: str, value: tf.Tensor) -> None:
+        """Takes a checkpoint's tensors one by one, and changes nothing until it has them all."""
+        if name in ("centre", "codes", "squares"):
+            return
+        # A name that comes twice shows that an earlier restoration was broken off.
+        parts = self._restored = (self._restored if name not in self._restored else {}) | {
+            name: value
+        }
+        # Version 0.2.0 had only the number of keys in `count`, and neither of the last two.
+        is_old = "count" in parts and parts["count"].shape.rank == 0
+        if not parts.keys() >= {
+            "count",
+            "keys",
+            "ids",
+            *(() if is_old else ("valid", "attributes")),
+        }:
+            return
+        self._restored = {}
+        if parts["keys"].shape[1:] != [self.length]:
+            raise ValueError(
+                f"NearestNeighbors: the checkpoint has keys of shape {parts['keys'].shape}, but "
+                f"this index takes (rows, {self.length})"
+            )
+        if is_old:
+            rows = len(parts["ids"])
+            parts |= {
+                "valid": tf.range(rows, dtype=tf.int64) < parts["count"],
+                "attributes": tf.zeros([rows, 0], tf.int64),
+            }
+        table = Table(**parts, centre=None, codes=None, squares=None)
+        self.replace(
+            self._valid_rows(table, array_view(table.valid)), int(np.ravel(table.count)[-1])
+        )
 
 
-def _whole_runs(rows: int) -> int:
+def _joined(first: Rows, second: Rows | None) -> Rows:
+    if second is None:
+        return first
+    columns = (np.concatenate(pair) for pair in zip(first[1:], second[1:], strict=True))
+    return Rows(itertools.chain(first.keys, second.keys), *columns)
+
+
+def _capacity(rows: int) -> int:
     """With any other number of rows, the stock search would pad a copy of the keys."""
-    return int(ceil_div(rows, RUN_LENGTH) * RUN_LENGTH)
+    return int(ceil_div(max(rows, 1), RUN_LENGTH) * RUN_LENGTH)

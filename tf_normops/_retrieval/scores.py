@@ -1,18 +1,59 @@
 """retrieval_scores."""
 
-from collections.abc import Iterable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import nearest_neighbors
+from tf_normops._ops.nearest_neighbors import SEARCH, nearest_neighbors
 from tf_normops._retrieval.labels import class_numbers, label_array
 from tf_normops._stock.metrics import SEARCH_METRICS
 
-# Queries are searched in blocks whose neighbours have about this many coordinates in all.
-_BLOCK_COORDINATES = 2**26
+DEFAULT_SCORES = ("recall", "r_precision", "map_at_r")
+
+# Queries are searched in blocks with about so many neighbours in all. The stock search copies each
+# neighbour, and so has a limit on their coordinates too.
+_BLOCK_NEIGHBORS, _BLOCK_COORDINATES = 2**21, 2**26
+
+
+def _ranks(hits: np.ndarray) -> np.ndarray:
+    return np.arange(1, hits.shape[1] + 1)
+
+
+def _ndcg(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+    gains = 1 / np.log2(1 + _ranks(hits))
+    return np.einsum("qr,r", hits, gains) / gains.cumsum()[np.minimum(relevant, len(gains)) - 1]
+
+
+def _average_precision(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+    return np.einsum("qr,r", hits * hits.cumsum(1, np.int32), 1 / _ranks(hits)) / relevant
+
+
+class _Score(NamedTuple):
+    """`of_queries` takes which neighbours are right, as far as the score looks, and each R."""
+
+    has_k: bool  # otherwise it looks at the R nearest
+    of_queries: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+_SCORES = {
+    "recall": _Score(True, lambda hits, _: hits.any(1)),
+    "r_precision": _Score(False, lambda hits, relevant: np.count_nonzero(hits, 1) / relevant),
+    "map_at_r": _Score(False, _average_precision),
+    "share_found": _Score(True, lambda hits, relevant: np.count_nonzero(hits, 1) / relevant),
+    "mrr": _Score(True, lambda hits, _: hits.any(1) / (1 + hits.argmax(1))),
+    "ndcg": _Score(True, _ndcg),
+}
+
+
+def check_scores(function: str, scores: str | Iterable[str]) -> list[str]:
+    listed = [scores] if isinstance(scores, str) else list(scores)
+    if not listed:
+        raise ValueError(f"{function}: scores is empty, but must name some of {list(_SCORES)}")
+    return [arguments.choice(function, "each of scores", name, _SCORES) for name in listed]
 
 
 def check_ks(function: str, ks: int | Iterable[int]) -> list[int]:
@@ -42,6 +83,8 @@ def retrieval_scores(
     *,
     ks: Iterable[int] = (1,),
     metric: str = "euclidean",
+    scores: Iterable[str] = DEFAULT_SCORES,
+    exclude: Any = None,
 ) -> dict[str, float]:
     """How well each query's nearest keys share its class. It runs eagerly.
 
@@ -52,64 +95,158 @@ def retrieval_scores(
         query_labels: Of shape `(N,)` or `(N, 1)`: numbers or strings.
         keys: Of shape `(M, D)`. None searches the queries, and leaves out each query itself.
         key_labels: The same for `keys`.
-        ks: The values of K for `recall_at_K`.
+        ks: The values of K, for the scores that have one.
         metric: As in `nearest_neighbors`.
+        scores: Which to compute. A score with a K searches no deeper than the largest of `ks`.
+        exclude: Indices of keys, as in `nearest_neighbors`. They count neither in a query's ranking
+            nor in its R.
 
     Returns:
-        `recall_at_K`, the share of queries with a key of their class among the K nearest;
-        `r_precision`, the mean share of such keys among the R nearest; and `map_at_r` (Musgrave et
-        al. 2020), which also counts their order. All are NaN if an embedding is not finite.
+        The mean over the queries of each score. A key of the query's class is *right*.
+
+        - `recall_at_K`: whether one of the K nearest is right.
+        - `r_precision`: the share of right keys among the R nearest.
+        - `map_at_r` (Musgrave et al. 2020): the same, but it also counts their order.
+        - `share_found_at_K`: the right keys among the K nearest, over R.
+        - `mrr_at_K`: 1 / the rank of the first right key, or 0 past K.
+        - `ndcg_at_K`: the sum of 1 / log2(1 + rank) over the right keys among the K nearest, over
+          the best possible.
+
+        All are NaN if an embedding is not finite.
 
     >>> tf_normops.retrieval_scores([[0.0], [1.0], [1.5], [9.0]], ["a", "a", "b", "b"])
     {'recall_at_1': 0.5, 'r_precision': 0.5, 'map_at_r': 0.5}
     """
+    options = {"ks": ks, "metric": metric, "scores": scores, "exclude": exclude}
+    return scores_with_progress(queries, query_labels, keys, key_labels, lambda *_: None, **options)
+
+
+def scores_with_progress(
+    queries: Any,
+    query_labels: Any,
+    keys: Any,
+    key_labels: Any,
+    progress: Callable[[int, int], None],
+    *,
+    ks: Any,
+    metric: Any,
+    scores: Any,
+    exclude: Any,
+) -> dict[str, float]:
+    """After each block, it calls `progress` with the number of queries done and that of all."""
     function, own = "retrieval_scores", keys is None
     if not tf.executing_eagerly():
         raise RuntimeError(f"{function}: it must be called eagerly, and not inside a tf.function")
     if own != (key_labels is None):
         raise ValueError(f"{function}: one of keys and key_labels is None, but they go together")
-    ks, metric = (
-        check_ks(function, ks),
-        arguments.choice(function, "metric", metric, SEARCH_METRICS),
-    )
+    arguments.choice(function, "metric", metric, SEARCH_METRICS)
+    ks = check_ks(function, ks)
+    wanted = {
+        name if k is None else f"{name}_at_{k}": (_SCORES[name], k)
+        for name in check_scores(function, scores)
+        for k in (ks if _SCORES[name].has_k else [None])
+    }
     queries, keys = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
     query_labels = _labels_of(function, "query_labels", query_labels, queries)
     key_labels = query_labels if own else _labels_of(function, "key_labels", key_labels, keys)
     query_labels, key_labels = class_numbers(
         function, query_labels=query_labels, key_labels=key_labels
     )
+    excluded = _Excluded(function, exclude, queries, len(keys), own)
+    relevant = excluded.relevant(query_labels, key_labels)
+    scored = _queries_to_score(function, relevant, warns=not own)
+    if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
+        return dict.fromkeys(wanted, np.nan)
 
-    ordered = np.sort(key_labels)
-    relevant = (
-        ordered.searchsorted(query_labels, "right") - ordered.searchsorted(query_labels) - own
-    )
-    # Largest R first, so that the queries of a block need about equally many neighbours.
+    totals, first = dict.fromkeys(wanted, 0.0), 0
+    key_labels = np.append(key_labels, -1)  # for a place that cannot be filled
+    while first < len(scored) and wanted:
+        depth = min(max(k or int(relevant[scored[first]]) for _, k in wanted.values()), len(keys))
+        rows = scored[first : first + _block_queries(depth, keys)]
+        found = nearest_neighbors(
+            tf.gather(queries, rows), keys, depth, metric, exclude=excluded.of(rows)
+        )[1]
+        hits = key_labels[found.numpy()] == query_labels[rows, None]
+        within_r = hits & (_ranks(hits) <= relevant[rows, None])
+        for name, (score, k) in wanted.items():
+            totals[name] += score.of_queries(
+                within_r if k is None else hits[:, :k], relevant[rows]
+            ).sum()
+        first += len(rows)
+        progress(first, len(scored))
+    return {name: float(total / len(scored)) for name, total in totals.items()}
+
+
+def _queries_to_score(function: str, relevant: np.ndarray, warns: bool) -> np.ndarray:
+    """Largest R first, so that the queries of a block need about equally many neighbours."""
     scored = np.argsort(-relevant, kind="stable")[: np.count_nonzero(relevant)]
     if not len(scored):
         raise ValueError(
             f"{function}: no query has a key of its own class, so there is nothing to score"
         )
-    names = [*(f"recall_at_{k}" for k in ks), "r_precision", "map_at_r"]
-    if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
-        return dict.fromkeys(names, np.nan)
-
-    totals, first = np.zeros(len(names)), 0
-    while first < len(scored):
-        depth = min(max([int(relevant[scored[first]]), *ks]), len(keys) - own)
-        rows = scored[
-            first : first + max(_BLOCK_COORDINATES // (depth * max(keys.shape[1], 32)), 1)
-        ]
-        exclude = rows[:, None] if own else None
-        found = nearest_neighbors(tf.gather(queries, rows), keys, depth, metric, exclude=exclude)[1]
-        totals += _sums(key_labels[found.numpy()] == query_labels[rows, None], relevant[rows], ks)
-        first += len(rows)
-    return dict(zip(names, (totals / len(scored)).tolist(), strict=True))
+    if warns and len(scored) < len(relevant):
+        warnings.warn(
+            f"{function}: {len(relevant) - len(scored)} of {len(relevant)} queries have no key of "
+            "their own class, and were left out",
+            stacklevel=4,
+        )
+    return scored
 
 
-def _sums(hits: np.ndarray, relevant: np.ndarray, ks: list[int]) -> list[float]:
-    """Of each score over some queries, given which of their neighbours are of their class."""
-    recalls = [hits[:, :k].any(1).sum() for k in ks]
-    ranks = np.arange(1, hits.shape[1] + 1)
-    hits = hits & (ranks <= relevant[:, None])
-    precisions = (hits * hits.cumsum(1) / ranks).sum(1)
-    return [*recalls, (hits.sum(1) / relevant).sum(), (precisions / relevant).sum()]
+def _block_queries(depth: int, keys: tf.Tensor) -> int:
+    neighbors = _BLOCK_NEIGHBORS
+    if not SEARCH.kernel_can_run():
+        neighbors = min(neighbors, _BLOCK_COORDINATES // max(keys.shape[1], 1))
+    # The last bound keeps a block to a few seconds, so that a progress bar moves.
+    return int(
+        max(min(neighbors // depth, max(2**38 // (len(keys) * (keys.shape[1] + 16)), 1024)), 1)
+    )
+
+
+class _Excluded:
+    """The keys that count for nothing: some for all queries, and others for each."""
+
+    def __init__(
+        self, function: str, exclude: Any, queries: tf.Tensor, keys: int, own: bool
+    ) -> None:
+        count = len(queries)
+        values, spans = (
+            (tf.zeros([1, 0], tf.int64), None)
+            if exclude is None
+            else arguments.exclusions(function, exclude, queries)
+        )
+        lengths = np.diff(spans, axis=1).ravel() if spans is not None else values.shape[1]
+        is_shared, values = spans is None and len(values) == 1, values.numpy().ravel()
+        if values.max(initial=-1) >= keys:
+            raise ValueError(
+                f"{function}: exclude must hold indices below the number of keys, but holds "
+                f"{values.max()}"
+            )
+        self._shared = np.unique(values[values >= 0]) if is_shared else np.zeros(0, np.int64)
+        rows = np.zeros(0, np.int64) if is_shared else np.repeat(np.arange(count), lengths)
+        columns = rows if is_shared else values
+        if own:
+            rows, columns = (np.concatenate([part, np.arange(count)]) for part in (rows, columns))
+        counts = (columns >= 0) & ~np.isin(columns, self._shared)
+        # Each pair once, in the order of the queries.
+        self._rows, self._columns = np.divmod(
+            np.unique(rows[counts] * keys + columns[counts]), max(keys, 1)
+        )
+        self._by_query = tf.RaggedTensor.from_value_rowids(self._columns, self._rows, count)
+
+    def relevant(self, query_labels: np.ndarray, key_labels: np.ndarray) -> np.ndarray:
+        """Each query's R. The labels are numbers from 0."""
+        sizes = np.bincount(
+            np.delete(key_labels, self._shared), minlength=query_labels.max(initial=0) + 1
+        )
+        is_right = query_labels[self._rows] == key_labels[self._columns]
+        return sizes[query_labels] - np.bincount(self._rows[is_right], minlength=len(query_labels))
+
+    def of(self, rows: np.ndarray) -> Any:
+        """As `exclude` for these queries."""
+        if not len(self._rows):
+            return self._shared if len(self._shared) else None
+        own = tf.gather(self._by_query, rows)
+        return (
+            tf.concat([own, np.tile(self._shared, (len(rows), 1))], 1) if len(self._shared) else own
+        )

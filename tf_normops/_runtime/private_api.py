@@ -10,6 +10,7 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +39,30 @@ def with_gradient(
         results = list(attach(*inputs))
     record.record_operation("CustomGradient", results, list(inputs), gradient)
     return results
+
+
+class RestoredByOwner(ResourceVariable):
+    """A variable that hands what a checkpoint holds for it to `restore`, and does not take it.
+
+    Making it directly also keeps it one plain variable under any distribution strategy.
+    """
+
+    def __init__(
+        self, value: tf.Tensor, restore: Callable[[tf.Tensor], None], **options: Any
+    ) -> None:
+        super().__init__(value, trainable=False, **options)
+        self._restore = restore
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        if not tf.executing_eagerly():
+            return super()._restore_from_tensors(restored_tensors)
+        (value,) = restored_tensors.values()
+        return self._restore(value)
+
+
+def array_view(tensor: tf.Tensor) -> Any:
+    """An eager tensor as a NumPy array that must not be changed. On a CPU it is no copy."""
+    return tensor._numpy()
 
 
 def eager_tensor_facts(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:

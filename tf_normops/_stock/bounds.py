@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import tracing_for_xla, unrecorded, whole_buffer, with_gradient
-from tf_normops._tensors import most, size
+from tf_normops._tensors import most, size, with_shape
 
 
 def size_may_depend_on_data(tensor: tf.Tensor) -> bool:
@@ -41,3 +41,14 @@ def as_many_as(results: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """The results of `rows` alone, without those of any rows that were added to them."""
     known = rows.shape[0] is not None and results.shape[0] == rows.shape[0]
     return results if known else results[: size(rows)]
+
+
+def never_empty(tensor: tf.Tensor, filler: Any = 0) -> tf.Tensor:
+    """With one row of `filler` if it has none.
+
+    TensorFlow has oneDNN fuse a matmul with its bias, and that ends the process on an empty matrix.
+    """
+    if tensor.shape[0]:
+        return tensor
+    padding = [[0, most(1 - size(tensor), 0)]] + [[0, 0]] * (tensor.shape.rank - 1)
+    return with_shape(tf.pad(tensor, padding, constant_values=filler), [None, *tensor.shape[1:]])

@@ -7,7 +7,8 @@ estimate by more than the error, since no other key can then be as good. Such a 
 The others are searched again. On a GPU, whose matmul has few digits, that is first by a finer
 estimate. A query that is still uncertain is measured exactly against every key.
 
-Outside XLA it uses only ops that ONNX and LiteRT have. Every shape is one that XLA can work out.
+Outside XLA it uses only ops that ONNX and LiteRT have. Every shape is one that XLA can work out. A
+ragged `exclude` is the exception to both.
 """
 
 import functools
@@ -18,9 +19,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops._runtime.devices import targets_cpu
-from tf_normops._runtime.private_api import opaque, tracing_for_xla
+from tf_normops._runtime.private_api import tracing_for_xla
 from tf_normops._stock.blocks import Block, loop_if_needed, over_blocks
-from tf_normops._stock.bounds import as_many_as, at_bound
+from tf_normops._stock.bounds import as_many_as, at_bound, never_empty
+from tf_normops._stock.filters import Filter, KeyFacts, Queries, positions
 from tf_normops._stock.metrics import between_rows
 from tf_normops._stock.similarity import (
     SPLIT_ERROR,
@@ -40,15 +42,6 @@ _BLOCK_ELEMENTS = {"CPU": 2**24, "GPU": 3 * 2**26}
 _FINE_QUERIES, _FINE_ELEMENTS = 256, 2**24
 # A long row is searched in runs of so many keys. Any other number of keys costs a padded copy.
 RUN_LENGTH = 32
-
-
-class Queries(NamedTuple):
-    points: tf.Tensor
-    exclude: tf.Tensor | None  # for each query, the ids that it must not be given
-    own: tf.Tensor | None  # for each query, one index that it must not be given
-
-    def take(self, rows: Callable[[tf.Tensor], tf.Tensor]) -> "Queries":
-        return Queries(*(None if part is None else rows(part) for part in self))
 
 
 class _Shortlist(NamedTuple):
@@ -94,41 +87,47 @@ class _TopK:
 
 
 class ShortlistSearch:
-    """Among the first `count` keys. `ids` and `squares` are optional."""
+    """Of the `given` queries, among the keys that pass their filters. `squares` is optional."""
 
     def __init__(
         self,
+        given: Queries,
         keys: tf.Tensor,
-        count: tf.Tensor,
-        ids: tf.Tensor | None,
+        facts: KeyFacts,
+        ragged: tf.Tensor,
         squares: tf.Tensor | None,
         k: Any,
         metric: str,
     ) -> None:
         self._keys = keys = in_compute_type(at_bound(tf.stop_gradient(keys)))
-        self._count, self._ids, self._k, self._metric = tf.cast(count, tf.int32), ids, k, metric
+        self._filter = Filter(size(keys), facts, given, ragged)
+        self._count, self._k, self._metric = tf.cast(facts.count, tf.int32), k, metric
         self._squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
         self._longest = tf.sqrt(tf.reduce_max(self._squares) + least_square(keys))
         self._all_finite = tf.reduce_sum(self._squares) < math.inf
-        self._positions = _positions(keys)
-        self._valid = self._positions < self._count
         self._device = "CPU" if targets_cpu() else "GPU"
         self._in_tf32 = self._device == "GPU" and keys.dtype == tf.float32
         # XLA has the matmul itself round its results, which halves the traffic that bounds it.
         self._in_float16 = self._in_tf32 and tracing_for_xla()
+        # The larger the error, the longer a shortlist must be for its last key to be clearly worse.
+        self._length = k + (k + 44 if self._in_tf32 else k // 4 + 6)
 
-    def indices(self, given: Queries) -> tf.Tensor:
+    def indices(self) -> tf.Tensor:
         """`(N, k)`, in int32, and -1 where a place cannot be filled."""
+        given = self._filter.queries
         points = in_compute_type(tf.stop_gradient(given.points))
-        queries = given._replace(points=points).take(at_bound)
-        by_matmul = self._first_search(self._shortlist_length(queries))
+        queries = given._replace(points=points).take(at_bound if tracing_for_xla() else never_empty)
+        by_matmul = self._first_search()
         (found, certain), _ = over_blocks(
             lambda block, _: (by_matmul(queries.take(block.take)), []),
             size(queries.points),
-            self._block_queries(queries),
+            self._block_queries(),
         )
         if self._in_tf32:
-            rows = least(size(queries.points), _FINE_QUERIES)
+            rows = least(
+                size(queries.points),
+                least(self._filter.most_queries(_FINE_ELEMENTS), _FINE_QUERIES),
+            )
             found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
         found, _ = _search_again(self._by_differences, 1, queries, found, certain)
         return with_shape(
@@ -136,26 +135,23 @@ class ShortlistSearch:
             [given.points.shape[0], self._k if isinstance(self._k, int) else None],
         )
 
-    def _shortlist_length(self, queries: Queries) -> Any:
-        """The larger the error, the longer it must be for its last key to be clearly worse."""
-        spare = self._k + 44 if self._in_tf32 else self._k // 4 + 6
-        return self._k + spare + (0 if queries.exclude is None else size(queries.exclude, 1))
-
-    def _block_queries(self, queries: Queries) -> Any:
-        excluded = 0 if queries.exclude is None else size(queries.exclude, 1)
-        for_each_listed = most(size(self._keys, 1) + excluded, RUN_LENGTH)
-        widest = most(size(self._keys), self._shortlist_length(queries) * for_each_listed * 2)
+    def _block_queries(self) -> Any:
+        for_each_listed = most(size(self._keys, 1), RUN_LENGTH)
+        widest = most(size(self._keys), self._length * for_each_listed * 2)
         return most(_BLOCK_ELEMENTS[self._device] * (2 if self._in_float16 else 1) // widest, 1)
 
-    def _first_search(self, length: Any) -> Callable[[Queries], Tensors]:
-        """`_by_matmul`, with the keys made ready for shortlists of this length."""
-        top_k, columns = _TopK(size(self._keys), length), [self._keys, self._squares, self._valid]
+    def _first_search(self) -> Callable[[Queries], Tensors]:
+        """`_by_matmul`, with the keys made ready for it."""
+        top_k = _TopK(size(self._keys), self._length)
+        columns = [self._keys, self._squares, self._filter.eligible]
         if tracing_for_xla():  # which pads the estimates without copying them
             return functools.partial(self._by_matmul, columns, top_k)
         # Other runtimes would copy them, even to add nothing, but pad constant keys beforehand.
         padding = [[0, top_k.missing_columns], [0, 0]]
         keys, squares = tf.pad(self._keys, padding), tf.pad(self._squares, padding[:1])
-        columns = [keys, squares, tf.range(size(keys)) < self._count]
+        # ONNX pads no booleans.
+        eligible = tf.pad(tf.cast(self._filter.eligible, tf.int32), padding[:1]) > 0
+        columns = [keys, squares, eligible]
         return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
 
     def _by_matmul(
@@ -166,18 +162,19 @@ class ShortlistSearch:
         if self._in_float16:
             unit = similarity.largest() / 2**15
             estimates = tf.cast(similarity.estimates(_matmul, *columns, unit=unit), tf.float16)
-            estimates, indices = top_k(estimates)
+            estimates, indices = top_k(self._filter.apply(estimates, queries))
             estimates = tf.cast(estimates, tf.float32) * unit
             # The second term is for a result so small that float16 flushes it to 0.
             rounding = tf.abs(tf.reduce_min(estimates, 1, keepdims=True)) / 2**10 + unit / 2**14
         else:
-            estimates, indices = top_k(similarity.estimates(_matmul, *columns))
+            estimates = similarity.estimates(_matmul, *columns)
+            estimates, indices = top_k(self._filter.apply(estimates, queries))
         shortlist = _Shortlist(similarity, estimates, indices)
         return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0, rounding)
 
     def _by_split_matmul(self, queries: Queries) -> Tensors:
         """It copies the keys, and so takes them a block at a time."""
-        length = self._shortlist_length(queries)
+        length = self._length
         # For a distance the origin moves to a key, in case all points are far from it.
         centre = self._keys[:1] if "euclidean" in self._metric else tf.zeros([], self._keys.dtype)
         longest = self._longest * (2 if "euclidean" in self._metric else 1)
@@ -185,11 +182,11 @@ class ShortlistSearch:
 
         def step(block: Block, best: Tensors) -> tuple[Tensors, Tensors]:
             keys = block.take(self._keys) - centre
-            valid = block.fill_repeats(block.indices() < self._count, False)
+            valid = block.fill_repeats(block.take(self._filter.eligible), False)
             squares = key_squares(keys, self._metric)
-            estimates, columns = _TopK(block.rows, length)(
-                similarity.estimates(split_matmul, keys, squares, valid)
-            )
+            estimates = similarity.estimates(split_matmul, keys, squares, valid)
+            estimates = self._filter.apply(estimates, queries, block.first)
+            estimates, columns = _TopK(block.rows, length)(estimates)
             indices = tf.where(columns < block.rows, block.first + columns, self._count)
             if best:
                 estimates, order = tf.math.top_k(tf.concat([best[0], estimates], 1), length)
@@ -206,7 +203,9 @@ class ShortlistSearch:
         distances = between_rows(query.points, self._keys, self._metric)[None]
         # Places past the last key are added, since k may be more than there are keys.
         distances = tf.pad(distances, [[0, 0], [0, self._k]])
-        indices = tf.pad(self._positions, [[0, self._k]], constant_values=self._count)[None]
+        eligible = self._filter.eligible_for(query)
+        indices = tf.where(eligible, positions(size(self._keys)), self._count)
+        indices = tf.pad(indices, [[0, self._k]], constant_values=self._count)[None]
         return self._ranked(query, distances, indices)[0], tf.ones([1], tf.int32)
 
     def _verified(
@@ -219,6 +218,8 @@ class ShortlistSearch:
         # The shortlist is put in the order of the keys, so that a tie goes to the lower index.
         order = tf.math.top_k(-indices, size(indices, 1)).indices
         estimates, indices = (tf.gather(t, order, batch_dims=1) for t in (estimates, indices))
+        # Where too few keys pass the filter, others fill the shortlist.
+        indices = tf.where(estimates > -math.inf, indices, self._count)
         keys = tf.gather(self._keys, tf.minimum(indices, size(self._keys) - 1))
         distances = between_rows(queries.points[:, None], keys, self._metric)
         found, order = self._ranked(queries, distances, indices)
@@ -235,8 +236,10 @@ class ShortlistSearch:
         if self._metric in ("cosine", "dot"):
             # A zero query ties with every key, and so its shortlist holds the first ones.
             beaten |= tf.reduce_max(tf.abs(queries.points), 1) <= 0
-        listed = tf.reduce_sum(tf.cast(indices < self._count, tf.int32), 1)
-        certain = (self._all_finite & beaten & (found[:, -1] >= 0)) | (listed >= self._count)
+        # Unless an estimate has overflowed, a shortlist with room left holds every key that passes.
+        holds_all = ((last_estimate <= -math.inf) & (similarity.size_of_terms() < math.inf))[:, 0]
+        holds_all &= tf.reduce_sum(tf.abs(queries.points), 1) < math.inf
+        certain = self._all_finite & (holds_all | (beaten & (found[:, -1] >= 0)))
         return found, tf.cast(certain, tf.int32)
 
     def _ranked(self, queries: Queries, distances: tf.Tensor, indices: tf.Tensor) -> Tensors:
@@ -244,24 +247,12 @@ class ShortlistSearch:
         valid = indices < self._count
         if queries.own is not None:
             valid &= tf.not_equal(indices, queries.own[:, None])
-        if queries.exclude is not None:
-            ids = tf.cast(indices, tf.int64)
-            if self._ids is not None:
-                ids = tf.gather(self._ids, tf.minimum(indices, size(self._keys) - 1))
-            valid &= ~tf.reduce_any(tf.equal(ids[:, :, None], queries.exclude[:, None]), 2)
         # The lowest numbers are kept free to rank an infinite distance, then NaN, then no key.
         lowest = distances.dtype.min
         merit = tf.maximum(distances if self._metric == "dot" else -distances, lowest * 0.999999)
         merit = tf.where(valid, tf.where(tf.equal(distances, distances), merit, lowest), -math.inf)
         order = tf.math.top_k(merit, self._k).indices
         return tf.gather(tf.where(valid, indices, -1), order, batch_dims=1), order
-
-
-def _positions(rows: tf.Tensor) -> tf.Tensor:
-    """0, 1, ... for each row. XLA would store a tf.range in its program, which would then grow."""
-    if not tracing_for_xla():
-        return tf.range(size(rows))
-    return tf.cumsum(opaque(tf.ones([size(rows)], tf.int32)), exclusive=True)
 
 
 def _search_again(

@@ -91,12 +91,14 @@ HWY_INLINE CodeTail TailOf(const uint8_t* key, int64_t padded) {
   return tail;
 }
 
-void RunByRows(const Screen& screen, const uint8_t* key, int64_t keys,
+void RunByRows(const Screen& screen, const uint8_t* key, const int32_t* signatures, int64_t keys,
                std::vector<Survivor>& survivors) {
   const int64_t padded = RoundUp(screen.space.length, kCodeChunk);
   for (int64_t k = 0; k < keys; ++k, key += padded + sizeof(CodeTail)) {
     const CodeTail tail = TailOf(key, padded);
     for (int64_t q = 0; q < screen.count; ++q) {
+      const Pattern pattern{screen.pattern_bits[q], screen.pattern_masks[q]};
+      if (signatures && !pattern.Matches(signatures[k])) continue;
       const int8_t* const query = screen.codes.data() + q * padded;
       Sums sums = hn::Zero(d32);
       int64_t c = 0;
@@ -129,7 +131,7 @@ HWY_INLINE auto BroadcastQuad(const uint8_t* codes) {
 
 // Sets a bit for each query that does not rule the key out. Past `count`, the last key is repeated.
 HWY_NOINLINE void RunTile(const Screen& screen, int64_t query, const uint8_t* first_key,
-                          int64_t count, uint64_t (&kept)[kTileKeys]) {
+                          const int32_t* signatures, int64_t count, uint64_t (&kept)[kTileKeys]) {
   const int64_t padded = RoundUp(screen.space.length, kCodeChunk),
                 lane = query % Screen::kPanelQueries;
   const int8_t* panel = screen.codes.data() + (query - lane) * padded + 4 * lane;
@@ -182,12 +184,20 @@ HWY_NOINLINE void RunTile(const Screen& screen, int64_t query, const uint8_t* fi
     }
     kept[k] = ~bits;
   }
+  for (int v = 0; signatures && v < kTileVectors; ++v) {
+    const Sums wanted = hn::LoadU(d32, &screen.pattern_bits[query + v * L]);
+    const Sums mask = hn::LoadU(d32, &screen.pattern_masks[query + v * L]);
+    for (int k = 0; k < count; ++k) {
+      const Sums wrong = hn::And(hn::Xor(hn::Set(d32, signatures[k]), wanted), mask);
+      kept[k] &= ~(hn::BitsFromMask(d32, hn::Ne(wrong, hn::Zero(d32))) << v * L);
+    }
+  }
 }
 
-bool RunScreen(const Screen& screen, const uint8_t* key_codes, int64_t keys, size_t limit,
-               std::vector<Survivor>& survivors) {
+bool RunScreen(const Screen& screen, const uint8_t* key_codes, const int32_t* signatures,
+               int64_t keys, size_t limit, std::vector<Survivor>& survivors) {
   if (screen.count <= Screen::kFewQueries) {
-    RunByRows(screen, key_codes, keys, survivors);
+    RunByRows(screen, key_codes, signatures, keys, survivors);
     return survivors.size() <= limit;
   }
   const int64_t bytes = CodeBytes(screen.space.length);
@@ -196,7 +206,8 @@ bool RunScreen(const Screen& screen, const uint8_t* key_codes, int64_t keys, siz
     for (int64_t key = 0; key < keys; key += kTileKeys) {
       uint64_t kept[kTileKeys];
       const int64_t count = std::min<int64_t>(kTileKeys, keys - key);
-      RunTile(screen, query, key_codes + key * bytes, count, kept);
+      RunTile(screen, query, key_codes + key * bytes, signatures ? signatures + key : nullptr,
+              count, kept);
       for (int64_t k = 0; k < count; ++k) {
         for (uint64_t lanes = kept[k] & inside; lanes != 0; lanes &= lanes - 1) {
           survivors.push_back(
@@ -229,7 +240,8 @@ void Screen::Load(const float* queries, int64_t query_count) {
   const int64_t lanes = count > kFewQueries ? RoundUp(count, kPanelQueries) : count;
   codes.assign(lanes * RoundUp(space.length, kCodeChunk), 0);
   tails.resize(lanes);
-  offsets.resize(lanes);
+  for (std::vector<int32_t>* values : {&offsets, &pattern_bits, &pattern_masks})
+    values->resize(lanes);
   for (std::vector<float>* factors : {&a, &b, &c}) factors->assign(lanes, NAN);
   HWY_DYNAMIC_DISPATCH(LoadQueries)(*this, queries);
 }
@@ -255,12 +267,17 @@ void Screen::RuleOutAll(int64_t query) {
   c[query] = std::numeric_limits<float>::infinity();
 }
 
+void Screen::SetPattern(int64_t query, Pattern pattern) {
+  pattern_bits[query] = pattern.bits;
+  pattern_masks[query] = pattern.mask;
+}
+
 HWY_EXPORT(RunScreen);
-bool Screen::Run(const uint8_t* key_codes, int64_t keys, int64_t limit,
+bool Screen::Run(const uint8_t* key_codes, const int32_t* signatures, int64_t keys, int64_t limit,
                  std::vector<Survivor>& survivors) const {
   assert(keys <= std::numeric_limits<uint16_t>::max());
   survivors.clear();
-  return HWY_DYNAMIC_DISPATCH(RunScreen)(*this, key_codes, keys, limit, survivors);
+  return HWY_DYNAMIC_DISPATCH(RunScreen)(*this, key_codes, signatures, keys, limit, survivors);
 }
 
 }  // namespace normops::cpu

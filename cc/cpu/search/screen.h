@@ -27,6 +27,7 @@
 
 #include "cc/core/search_args.h"
 #include "cc/cpu/base/scratch.h"
+#include "cc/cpu/search/filter.h"
 
 namespace normops::cpu {
 
@@ -58,9 +59,11 @@ struct Screen {
   void SetBeyond(int64_t query, float entry);
   // From now on every key that has codes is out.
   void RuleOutAll(int64_t query);
-  // Each query's survivors come in ascending order. Gives up, and returns false, past `limit` of
-  // them.
-  bool Run(const uint8_t* key_codes, int64_t keys, int64_t limit,
+  // From now on a key whose signature does not match is out.
+  void SetPattern(int64_t query, Pattern pattern);
+  // `signatures` is optional. Each query's survivors come in ascending order. Gives up, and returns
+  // false, past `limit` of them.
+  bool Run(const uint8_t* key_codes, const int32_t* signatures, int64_t keys, int64_t limit,
            std::vector<Survivor>& survivors) const;
 
   CodeSpace space;
@@ -70,6 +73,7 @@ struct Screen {
   std::vector<CodeTail> tails = {};
   std::vector<int32_t> offsets = {};  // -128 times the sum of its codes, which undoes the keys' 128
   std::vector<float> a = {}, b = {}, c = {};
+  std::vector<int32_t> pattern_bits = {}, pattern_masks = {};
 };
 
 }  // namespace normops::cpu

@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "cc/cpu/search/search.cc"
 #include "hwy/foreach_target.h"
 
+#include "cc/cpu/search/deep-inl.h"
 #include "cc/cpu/search/worker-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,6 +36,25 @@ int64_t LeastPart(const SearchArgs& args, const ThreadPool& pool) {
   return args.x_rows >= 512 * pool.threads ? args.y_rows : 1024 * args.k;
 }
 
+// Whether to sort whole rows. That is shared out by query, so a large search needs many of those.
+// For very long points a tile's products are too coarse to be returned.
+bool IsDeep(const SearchArgs& args) {
+  const bool fills_threads = args.x_rows >= kManyThreads || args.x_rows * args.y_rows < 2048 * 2048;
+  return args.k >= 64 && args.y_rows / 128 < args.k && args.y_rows < (int64_t{1} << 31) &&
+         fills_threads && !(args.by_product && args.length > 4096) && !screen_is_forced;
+}
+
+template <class T>
+struct TypeTag {
+  using Type = T;
+};
+
+template <class F, class Visitor>
+void VisitSearchMetric(const SearchArgs& args, Visitor visit) {
+  if (args.by_product) return visit(TypeTag<ProductMetric<F>>());
+  VisitMetric(args.metric, [&](auto core) { visit(TypeTag<DistanceMetric<F, decltype(core)>>()); });
+}
+
 // The mean of a sample of the keys. Any centre gives the same results, but this one small codes.
 std::vector<float> SampledCentre(const SearchArgs& args) {
   constexpr int64_t kSample = 64;
@@ -54,11 +74,18 @@ std::vector<float> CentreFor(CodeForm form, const void* given, int64_t length) {
                                    : std::vector<float>(length);
 }
 
+// Returns the heaps, which refer to the two buffers. The first part's are the outputs of `args`.
 template <class F>
-void FillHeaps(const SearchArgs& args, const PairPlan<F>& plan, const NearestParts<F>& nearest,
-               const ThreadPool& pool) {
-  const Exclusions exclusions(args);
-  SearchJob<F> job{args, pool, nearest, exclusions, {}};
+NearestParts<F> FillHeaps(const SearchArgs& args, const Filter& filter, Matches<F>* matches,
+                          Scratch<F>& spare_distances, Scratch<int64_t>& spare_indices,
+                          const ThreadPool& pool) {
+  const PairPlan<F> plan(args, LeastPart(args, pool), Screens(args) ? 1 : 2, pool);
+  NearestParts<F> nearest{args, plan.parts};
+  spare_distances.resize(nearest.spare_size());
+  spare_indices.resize(nearest.spare_size());
+  nearest.spare_distances = spare_distances.data();
+  nearest.spare_indices = spare_indices.data();
+  SearchJob<F> job{args, pool, nearest, filter, matches, {}};
   std::vector<float> centre;
   if (Screens(args)) {
     const CodeForm form = args.code_form();
@@ -66,14 +93,11 @@ void FillHeaps(const SearchArgs& args, const PairPlan<F>& plan, const NearestPar
                                                       : CentreFor(form, args.centre, args.length);
     job.codes = {form, args.length, centre.data()};
   }
-  if (args.by_product) {
-    return ForEachTask(args, plan, pool,
-                       [&]() HWY_ATTR { return SearchWorker<ProductMetric<F>>(job); });
-  }
-  VisitMetric(args.metric, [&](auto core) {
-    ForEachTask(args, plan, pool,
-                [&]() HWY_ATTR { return SearchWorker<DistanceMetric<F, decltype(core)>>(job); });
+  VisitSearchMetric<F>(args, [&](auto metric) {
+    using Worker = SearchWorker<typename decltype(metric)::Type>;
+    ForEachTask(args, plan, pool, [&]() HWY_ATTR { return Worker(job); });
   });
+  return nearest;
 }
 
 // From a sorted heap to the results.
@@ -90,30 +114,61 @@ void Present(const SearchArgs& args, Nearest<F> found) {
 
 template <class F>
 void SearchIn(const SearchArgs& args, const ThreadPool& pool) {
-  NearestParts<F> nearest{args, 1};
   if (args.y_rows == 0) {
     for (int64_t query = 0; query < args.x_rows; ++query) {
-      nearest.At(0, query).Clear();
-      Present(args, nearest.At(0, query));
+      const Nearest<F> none = NearestParts<F>{args, 1}.At(0, query);
+      none.Clear();
+      Present(args, none);
     }
     return;
   }
-  const PairPlan<F> plan(args, LeastPart(args, pool), Screens(args) ? 1 : 2, pool);
-  nearest.parts = plan.parts;
-  Scratch<F> spare_distances(nearest.spare_size());
-  Scratch<int64_t> spare_indices(nearest.spare_size());
-  nearest.spare_distances = spare_distances.data();
-  nearest.spare_indices = spare_indices.data();
-  FillHeaps(args, plan, nearest, pool);
-
+  const Filter filter(args, pool);
+  if (Selection::Pays(args, filter)) {
+    const Selection selection(args, filter);
+    SearchIn<F>(selection.args(), pool);
+    ++selected_searches;
+    return selection.RestoreIndices();
+  }
+  if (IsDeep(args)) {
+    ++deep_searches;
+    return VisitSearchMetric<F>(args, [&](auto metric) {
+      DeepSearch<typename decltype(metric)::Type>(args, filter, pool);
+    });
+  }
+  Scratch<F> spare_distances;
+  Scratch<int64_t> spare_indices;
+  const auto nearest = FillHeaps<F>(args, filter, nullptr, spare_distances, spare_indices, pool);
   const Partition queries(args.x_rows, CeilDiv(4096, args.k), 1);
-  ParallelFor(pool, plan.threads, queries.parts(), [&](int64_t part) {
+  const int threads = ThreadsForPairs(1.0 * args.x_rows * args.y_rows, args.length, pool);
+  ParallelFor(pool, threads, queries.parts(), [&](int64_t part) {
     pool.ThrowIfCancelled();
     for (int64_t query = queries.begin(part); query < queries.begin(part + 1); ++query) {
       nearest.Finish(query);
       Present(args, nearest.At(0, query));
     }
   });
+}
+
+template <class F>
+void WithinIn(const WithinArgs& args, const ThreadPool& pool) {
+  Matches<F> matches(args);
+  if (args.x_rows > 0 && args.y_rows > 0 && !std::isnan(matches.radius())) {
+    Scratch<F> radii(args.x_rows), spare_distances;
+    Scratch<int64_t> indices(args.x_rows), spare_indices;
+    SearchArgs search = args;
+    search.k = 1;
+    search.distances = radii.data();
+    search.indices = indices.data();
+    try {
+      FillHeaps<F>(search, Filter(search, pool), &matches, spare_distances, spare_indices, pool);
+    } catch (const typename Matches<F>::TooMany&) {  // which the total will show
+    }
+  }
+  matches.Present();
+}
+
+void Within(const WithinArgs& args, const ThreadPool& pool) {
+  VisitComputeType(args.dtype, [&](auto compute) { WithinIn<decltype(compute)>(args, pool); });
 }
 
 void Search(const SearchArgs& args, const ThreadPool& pool) {
@@ -154,6 +209,13 @@ template <>
 void Run(const NeighborArgs& args, const ThreadPool& pool) {
   assert(1 <= args.k && args.k <= args.y_rows - args.exclude_self);
   Run(SearchArgs{args}, pool);
+}
+
+HWY_EXPORT(Within);
+template <>
+void Run(const WithinArgs& args, const ThreadPool& pool) {
+  assert(args.batch == 1 && args.k >= 0);
+  HWY_DYNAMIC_DISPATCH(Within)(args, pool);
 }
 
 HWY_EXPORT(Encode);

@@ -4,6 +4,9 @@
 // Which it is depends on what the thread has found so far, and the result must not. So wherever
 // there is a screen, the tile loop only rules keys out too, and every distance that is kept comes
 // from Entry.
+//
+// A search within a radius is the same with k = 1, and a heap that holds the radius and never
+// changes.
 #if defined(NORMOPS_CPU_SEARCH_WORKER_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_SEARCH_WORKER_INL_H_
 #undef NORMOPS_CPU_SEARCH_WORKER_INL_H_
@@ -22,32 +25,12 @@
 #include "cc/cpu/pairs/blocks-inl.h"
 #include "cc/cpu/pairs/metrics-inl.h"
 #include "cc/cpu/search/key_order.h"
+#include "cc/cpu/search/matches.h"
 #include "cc/cpu/search/screen.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
-
-class Exclusions {
- public:
-  explicit Exclusions(const SearchArgs& args)
-      : args_(args), sorted_(args.excluded, args.excluded + args.x_rows * args.excluded_per_query) {
-    for (auto row = sorted_.begin(); row < sorted_.end(); row += args.excluded_per_query) {
-      std::sort(row, row + args.excluded_per_query);
-    }
-  }
-
-  bool Has(int64_t query, int64_t key) const {
-    if (args_.exclude_self && key == query) return true;
-    const auto row = sorted_.begin() + query * args_.excluded_per_query;
-    return !sorted_.empty() && std::binary_search(row, row + args_.excluded_per_query,
-                                                  args_.ids ? args_.ids[key] : key);
-  }
-
- private:
-  const SearchArgs& args_;
-  std::vector<int64_t> sorted_;
-};
 
 // What the threads of a search share.
 template <class F>
@@ -55,7 +38,8 @@ struct SearchJob {
   const SearchArgs& args;
   const ThreadPool& pool;
   const NearestParts<F>& nearest;
-  const Exclusions& exclusions;
+  const Filter& filter;
+  Matches<F>* matches;             // if the search is within a radius
   std::optional<CodeSpace> codes;  // if there is a screen
 };
 
@@ -79,6 +63,7 @@ class SearchWorker {
         given_keys_({args_.dtype, args_.y, args_.length}, {}, kRowsOnly),
         key_rows_({args_.dtype, args_.y, args_.length}, {metric_.form().unit_length}, kRowsOnly) {
     if (job.codes) screen_ = Screen{*job.codes};
+    if (job.filter.has_signatures()) signatures_.resize(BlockKeys<F>(args_.length));
   }
 
   void Run(const PairTask& task) {
@@ -87,24 +72,35 @@ class SearchWorker {
     for (int64_t query = 0; query < task.queries.size(); ++query) {
       Heap(query).Clear();
       settled_[query] = false;
-      if (TiesWithAllKeys(query)) Settle(query);
+      patterns_[query] = job_.filter.PatternOf(task.queries.begin + query);
+      if (job_.matches) {
+        Heap(query).distances[0] = job_.matches->radius();
+      } else if (TiesWithAllKeys(query)) {
+        Settle(query);
+      }
     }
     if constexpr (std::is_same_v<F, float>) {
       if (screen_) {
         given_queries_.Load(task.queries);
         screen_->Load(given_queries_.row(0), task.queries.size());
+        for (int64_t query = 0; query < task.queries.size(); ++query)
+          screen_->SetPattern(query, patterns_[query]);
+        screen_is_behind_ = true;
       }
     }
     // While the heaps fill, and on data that defeats it, the screen is tried less and less often.
-    int64_t pause = 1, next_pause = 1, screened = 0;
+    int64_t pause = job_.matches ? 0 : 1, next_pause = 1, screened = 0;
     ForEachBlockSpreadOut(task.keys, BlockKeys<F>(args_.length), [&](Range keys) HWY_ATTR {
       job_.pool.ThrowIfCancelled();
+      if (job_.matches) job_.matches->Add(found_);
+      if (!signatures_.empty()) job_.filter.Sign(keys, signatures_.data());
       if (!screen_ || (pause-- > 0 && !screen_is_forced)) return Sweep(keys);
       const bool paid = TryScreen(keys);
       pause = paid ? 0 : next_pause;
       next_pause = paid ? 1 : std::min(next_pause + next_pause / 2 + 1, kLongestPause);
       screened += paid;
     });
+    if (job_.matches) job_.matches->Add(found_);
     if (screened > 0) ++screened_tasks;
   }
 
@@ -133,6 +129,7 @@ class SearchWorker {
   // index, so the first keys that fill the heap are this query's answer.
   HWY_NOINLINE void Settle(int64_t query) {
     for (int64_t key = task_.keys.begin; key < task_.keys.end; ++key) {
+      if (!job_.filter.Allows(task_.queries.begin + query, key)) continue;
       key_rows_.Load({key, key + 1});
       Offer(query, key, Measure(query, key_rows_, 0));
       if (!std::isnan(Heap(query).bound())) break;
@@ -173,19 +170,34 @@ class SearchWorker {
 
   HWY_NOINLINE void OfferRow(const PairTile<F>& tile, int64_t row) {
     const int64_t query = tile.query + row;
+    bool changed = false;
     for (int64_t column = 0; column < tile.columns; column += kLanes<F>) {
-      const auto near = hn::AndNot(
-          hn::Ge(tile.Entries(row, column), hn::Set(d, tile_beyond_[query])), tile.Inside(column));
+      auto near = hn::AndNot(hn::Ge(tile.Entries(row, column), hn::Set(d, tile_beyond_[query])),
+                             tile.Inside(column));
+      if (!signatures_.empty()) near = hn::And(near, Matching(query, tile.key + column));
       if (hn::AllFalse(d, near)) continue;
       F distances[kLanes<F>];
       if (!remeasures_) Store(metric_.Distances(tile, row, column), distances);
       ForEachLane<F>(near, [&](int64_t lane) HWY_ATTR {
         const int64_t key = tile.key + column + lane;
-        Offer(query, tile.keys->first() + key,
-              remeasures_ ? Measure(query, *tile.keys, key) : distances[lane]);
+        changed |= Offer(query, tile.keys->first() + key,
+                         remeasures_ ? Measure(query, *tile.keys, key) : distances[lane]);
       });
     }
-    tile_beyond_[query] = TileBeyond(query);
+    if (changed) tile_beyond_[query] = TileBeyond(query);
+  }
+
+  // Of a SIMD vector of the block's keys.
+  HWY_INLINE auto Matching(int64_t query, int64_t key) const {
+    const hn::Rebind<int32_t, Tag<F>> d32;
+    const auto differences =
+        hn::Xor(hn::LoadU(d32, &signatures_[key]), hn::Set(d32, patterns_[query].bits));
+    const auto wrong = hn::And(differences, hn::Set(d32, patterns_[query].mask));
+    if constexpr (sizeof(F) == 4) {
+      return hn::RebindMask(d, hn::Eq(wrong, hn::Zero(d32)));
+    } else {
+      return hn::Eq(hn::PromoteTo(d, wrong), hn::Zero(d));
+    }
   }
 
   // Searches the block one way or the other, and returns whether the screen did it.
@@ -197,7 +209,8 @@ class SearchWorker {
     const int64_t pairs = task_.queries.size() * keys.size();
     const int64_t cost = metric_.method() == SumMethod::kByRows ? 2 : kSurvivorCost;
     const int64_t limit = screen_is_forced ? pairs : pairs / cost;
-    if (!screen_->Run(CodesOf(keys), keys.size(), limit, survivors_)) {
+    if (!screen_->Run(CodesOf(keys), signatures_.empty() ? nullptr : signatures_.data(),
+                      keys.size(), limit, survivors_)) {
       Sweep(keys);
       return false;
     }
@@ -228,10 +241,14 @@ class SearchWorker {
   }
 
   // Returns whether the heap has changed.
-  HWY_INLINE bool Offer(int64_t query, int64_t key, F distance) const {
+  HWY_INLINE bool Offer(int64_t query, int64_t key, F distance) {
     const Nearest<F> heap = Heap(query);
     if (!heap.Admits(distance, key) || settled_[query]) return false;
-    if (job_.exclusions.Has(task_.queries.begin + query, key)) return false;
+    if (!job_.filter.Allows(task_.queries.begin + query, key)) return false;
+    if (job_.matches) {
+      found_.push_back({task_.queries.begin + query, distance, key});
+      return false;
+    }
     heap.Offer(distance, key);
     return true;
   }
@@ -247,6 +264,9 @@ class SearchWorker {
   F largest_key_ = 0;
   F tile_beyond_[kMaxBlockQueries];
   bool settled_[kMaxBlockQueries];
+  Pattern patterns_[kMaxBlockQueries];
+  std::vector<int32_t> signatures_;  // of the current block of keys, if the filter has any
+  std::vector<typename Matches<F>::Match> found_;
 
   std::optional<Screen> screen_;
   bool screen_is_behind_ = true;  // whether the heaps have changed since it was updated

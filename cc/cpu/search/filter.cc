@@ -1,0 +1,169 @@
+#include "cc/cpu/search/filter.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <iterator>
+
+namespace normops::cpu {
+namespace {
+
+// The lowest bit of a signature says that no query may get the key. The attributes share the rest.
+constexpr int64_t kAttributeBits = 31;
+
+// Looking every key up in a shared list takes about as long as searching for so many queries.
+constexpr int64_t kQueriesThatRepayALookup = 8;
+
+template <class T>
+std::vector<T> Gather(const T* table, int64_t width, const std::vector<int64_t>& rows) {
+  std::vector<T> taken;
+  if (table == nullptr) return taken;
+  taken.reserve(rows.size() * width);
+  for (const int64_t row : rows) {
+    taken.insert(taken.end(), table + row * width, table + (row + 1) * width);
+  }
+  return taken;
+}
+
+bool AppliesSharedList(const SearchArgs& args) {
+  return args.excluded_rows == 1 && args.excluded_per_query > 0 &&
+         args.x_rows >= kQueriesThatRepayALookup;
+}
+
+}  // namespace
+
+Filter::Filter(const SearchArgs& args, const ThreadPool& pool)
+    : args_(args),
+      has_own_wheres_(args.attribute_count > 0 && args.where_rows > 1),
+      signed_columns_(has_own_wheres_ ? std::min(args.attribute_count, kAttributeBits) : 0),
+      field_bits_(kAttributeBits / std::max<int64_t>(signed_columns_, 1)),
+      eligible_(args.valid && std::memchr(args.valid, false, args.y_rows) ? args.valid : nullptr) {
+  const bool shares_where = args.attribute_count > 0 && args.where_rows == 1;
+  if (shares_where || AppliesSharedList(args)) {
+    ApplyWhatIsShared(shares_where, AppliesSharedList(args));
+  }
+  const bool has_dense =
+      args.excluded_rows * args.excluded_per_query > 0 && !AppliesSharedList(args);
+  if (has_dense || args.spans != nullptr) ListExclusions(has_dense, pool);
+}
+
+void Filter::ApplyWhatIsShared(bool where, bool excluded) {
+  const int64_t keys = args_.y_rows, width = args_.attribute_count;
+  shared_result_.reset(new bool[keys]);
+  bool* const passes = shared_result_.get();
+  eligible_ = passes;
+  args_.valid ? std::copy_n(args_.valid, keys, passes) : std::fill_n(passes, keys, true);
+  for (int64_t column = 0; where && column < width; ++column) {
+    const int64_t wanted = args_.where[column], *const values = args_.attributes;
+    if (wanted < 0) continue;
+    for (int64_t key = 0; key < keys; ++key) passes[key] &= values[key * width + column] == wanted;
+  }
+  if (!excluded) return;
+  std::vector<int64_t> ids(args_.excluded, args_.excluded + args_.excluded_per_query);
+  std::sort(ids.begin(), ids.end());
+  const auto first = std::lower_bound(ids.begin(), ids.end(), 0);
+  for (int64_t key = 0; key < keys; ++key) {
+    passes[key] = passes[key] && !std::binary_search(first, ids.end(), Id(key));
+  }
+}
+
+void Filter::ListExclusions(bool with_dense, const ThreadPool& pool) {
+  const auto append = [&](const int64_t* ids, int64_t begin, int64_t end) {
+    std::copy_if(ids + begin, ids + end, std::back_inserter(excluded_),
+                 [](int64_t id) { return id >= 0; });
+  };
+  for (int64_t query = 0; query < args_.x_rows; ++query) {
+    const int64_t first = excluded_.size(), row = args_.excluded_rows == 1 ? 0 : query;
+    const int64_t width = args_.excluded_per_query;
+    if (with_dense) append(args_.excluded, row * width, (row + 1) * width);
+    if (args_.spans != nullptr) {
+      const int64_t end = std::clamp<int64_t>(args_.spans[2 * query + 1], 0, args_.ragged_count);
+      append(args_.ragged, std::clamp<int64_t>(args_.spans[2 * query], 0, end), end);
+    }
+    lists_.push_back({first, static_cast<int64_t>(excluded_.size())});
+  }
+  const int threads = std::clamp<int64_t>(excluded_.size() / (16 << 10), 1, pool.threads);
+  ParallelFor(pool, threads, args_.x_rows, [&](int64_t query) {
+    std::sort(excluded_.begin() + lists_[query].begin, excluded_.begin() + lists_[query].end);
+  });
+}
+
+bool Filter::HasAttributes(int64_t key, const int64_t* where) const {
+  const int64_t* const values = args_.attributes + key * args_.attribute_count;
+  return std::equal(values, values + args_.attribute_count, where,
+                    [](int64_t value, int64_t wanted) { return wanted < 0 || value == wanted; });
+}
+
+bool Filter::Allows(int64_t query, int64_t key) const {
+  if ((args_.exclude_self && key == query) || (eligible_ && !eligible_[key])) return false;
+  if (has_own_wheres_ && !HasAttributes(key, args_.where + query * args_.attribute_count)) {
+    return false;
+  }
+  return lists_.empty() || !std::binary_search(excluded_.begin() + lists_[query].begin,
+                                               excluded_.begin() + lists_[query].end, Id(key));
+}
+
+uint32_t Filter::Field(int64_t column, int64_t value) const {
+  // Fibonacci hashing, which keeps small numbers apart, and multiples of a power of two as well.
+  const uint32_t hash = static_cast<uint64_t>(value) * 0x9E3779B97F4A7C15 >> (64 - field_bits_);
+  return hash << (1 + column * field_bits_);
+}
+
+void Filter::Sign(Range keys, int32_t* signatures) const {
+  if (eligible_ == nullptr) {
+    std::fill_n(signatures, keys.size(), 0);
+  } else {
+    std::transform(eligible_ + keys.begin, eligible_ + keys.end, signatures, std::logical_not());
+  }
+  for (int64_t column = 0; column < signed_columns_; ++column) {
+    const int64_t* value = args_.attributes + keys.begin * args_.attribute_count + column;
+    for (int64_t i = 0; i < keys.size(); ++i) {
+      signatures[i] |= Field(column, value[i * args_.attribute_count]);
+    }
+  }
+}
+
+Pattern Filter::PatternOf(int64_t query) const {
+  Pattern pattern{0, 1};
+  for (int64_t column = 0; column < signed_columns_; ++column) {
+    const int64_t wanted = args_.where[query * args_.attribute_count + column];
+    if (wanted < 0) continue;
+    pattern.bits |= Field(column, wanted);
+    pattern.mask |= ((uint32_t{1} << field_bits_) - 1) << (1 + column * field_bits_);
+  }
+  return pattern;
+}
+
+bool Selection::Pays(const SearchArgs& args, const Filter& filter) {
+  const bool* const passes = filter.shared_result();
+  if (passes == nullptr || args.exclude_self) return false;
+  // A quarter at most, which also bounds the memory.
+  const double most = std::min(args.x_rows / 32.0, 0.25) * args.y_rows;
+  return std::count(passes, passes + args.y_rows, true) <= most;
+}
+
+Selection::Selection(const SearchArgs& args, const Filter& filter) : args_(args) {
+  for (int64_t key = 0; key < args.y_rows; ++key) {
+    if (filter.shared_result()[key]) rows_.push_back(key);
+  }
+  keys_ = Gather(static_cast<const uint8_t*>(args.y), args.length * SizeOf(args.dtype), rows_);
+  codes_ = Gather(args.codes, CodeBytes(args.length), rows_);
+  ids_ = args.ids ? Gather(args.ids, 1, rows_) : rows_;
+  attributes_ = Gather(args.attributes, args.attribute_count, rows_);
+  args_.y_rows = rows_.size();
+  args_.y = keys_.data();
+  args_.codes = codes_.empty() ? nullptr : codes_.data();
+  args_.ids = ids_.data();
+  args_.attributes = attributes_.data();
+  args_.valid = nullptr;
+  if (args.where_rows == 1) args_.where_rows = 0;
+  if (AppliesSharedList(args)) args_.excluded_rows = 0;
+}
+
+void Selection::RestoreIndices() const {
+  for (int64_t i = 0; i < args_.x_rows * args_.k; ++i) {
+    if (args_.indices[i] >= 0) args_.indices[i] = rows_[args_.indices[i]];
+  }
+}
+
+}  // namespace normops::cpu

@@ -1,0 +1,78 @@
+// Which keys a query may get.
+//
+// A selective filter lets most keys past the screen's bound, since the k-th best key that passes it
+// is far away. So those must be stopped as cheaply, for a SIMD vector of pairs at once. For that, a
+// key has a *signature* of 32 bits, with a few from each of its attributes, and a query a *pattern*
+// of the bits that it needs. A key that does not match is out. One that does is checked in full.
+#ifndef NORMOPS_CPU_SEARCH_FILTER_H_
+#define NORMOPS_CPU_SEARCH_FILTER_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "cc/core/search_args.h"
+#include "cc/cpu/base/partition.h"
+#include "cc/cpu/base/thread_pool.h"
+
+namespace normops::cpu {
+
+struct Pattern {
+  bool Matches(int32_t signature) const { return ((signature ^ bits) & mask) == 0; }
+
+  int32_t bits, mask;
+};
+
+class Filter {
+ public:
+  Filter(const SearchArgs& args, const ThreadPool& pool);
+
+  bool allows_all() const { return !has_signatures() && !args_.exclude_self && lists_.empty(); }
+  bool Allows(int64_t query, int64_t key) const;
+
+  bool has_signatures() const { return eligible_ != nullptr || has_own_wheres_; }
+  void Sign(Range keys, int32_t* signatures) const;
+  Pattern PatternOf(int64_t query) const;
+
+  // For each key, whether it passes all that the queries share. Null if they share only `valid`.
+  const bool* shared_result() const { return shared_result_.get(); }
+
+ private:
+  void ListExclusions(bool with_dense, const ThreadPool& pool);
+  void ApplyWhatIsShared(bool where, bool excluded);
+  bool HasAttributes(int64_t key, const int64_t* where) const;
+  int64_t Id(int64_t key) const { return args_.ids ? args_.ids[key] : key; }
+  // The part of a signature that holds this value of an attribute.
+  uint32_t Field(int64_t column, int64_t value) const;
+
+  const SearchArgs& args_;
+  const bool has_own_wheres_;
+  const int64_t signed_columns_, field_bits_;
+  const bool* eligible_;  // for any query at all; null if every key is
+  std::unique_ptr<bool[]> shared_result_;
+  std::vector<int64_t> excluded_;
+  std::vector<Range> lists_;  // each query's part of that, which is sorted
+};
+
+// A copy of the few keys that pass a shared filter, so that a search need not visit the others.
+class Selection {
+ public:
+  // Whether the copy takes less time than it saves.
+  static bool Pays(const SearchArgs& args, const Filter& filter);
+
+  Selection(const SearchArgs& args, const Filter& filter);
+
+  // The same search, among the copies.
+  const SearchArgs& args() const { return args_; }
+  // Turns the indices that it has found into those of the keys themselves.
+  void RestoreIndices() const;
+
+ private:
+  SearchArgs args_;
+  std::vector<int64_t> rows_, ids_, attributes_;
+  std::vector<uint8_t> keys_, codes_;
+};
+
+}  // namespace normops::cpu
+
+#endif  // NORMOPS_CPU_SEARCH_FILTER_H_

@@ -1,0 +1,57 @@
+"""Large tensors that are filled in place, and variables that change together."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops._runtime.private_api import unconverted
+from tf_normops._tensors import Tensors
+
+_ALIGNMENT = 64  # which TensorFlow's kernels rely on
+
+
+def zeros(shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
+    """An array that `as_tensor` need not copy.
+
+    Unlike TensorFlow's own memory, the part that is never written takes none, and all of it goes
+    back to the system when it is freed.
+    """
+    size = math.prod(shape) * dtype.size
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype.as_numpy_dtype).reshape(shape)
+
+
+def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
+    """Of an array that `zeros` has made. On a CPU they share their memory."""
+    dtype = tf.as_dtype(array.dtype)
+    if array.size == 0:
+        tensor = tf.zeros(array.shape, dtype)
+    elif dtype == tf.bfloat16:  # which NumPy cannot hand over
+        with tf.device("CPU"):
+            tensor = tf.bitcast(as_tensor(array.view(np.uint16), "CPU"), dtype)
+    else:
+        tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    with tf.device(device):
+        return tf.identity(tensor)
+
+
+def assign_together(variables: Sequence[tf.Variable], values: Tensors) -> None:
+    """All or none: it is one call, which Ctrl-C cannot cut short, and it allocates nothing."""
+    assign = _assigner(tuple(value.dtype for value in values))
+    assign(*(variable.handle for variable in variables), *values)
+
+
+@functools.cache
+def _assigner(dtypes: tuple[tf.DType, ...]) -> Any:
+    @unconverted
+    def assign(*arguments: tf.Tensor) -> None:
+        for handle, value in zip(arguments[: len(dtypes)], arguments[len(dtypes) :], strict=True):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+    specs = [tf.TensorSpec(None, dtype) for dtype in (*[tf.resource] * len(dtypes), *dtypes)]
+    return tf.function(assign).get_concrete_function(*specs)

@@ -1,0 +1,165 @@
+"""Which keys a query may get, in stock ops.
+
+The estimates of the others become -inf before a shortlist is picked, so no filter can use it up.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_normops._runtime.private_api import opaque, tracing_for_xla
+from tf_normops._tensors import most, size, with_shape
+
+# Up to so many ids for each query, every key is compared with each. XLA does that in one pass.
+_FEW_IDS, _FEW_IDS_UNDER_XLA = 4, 32
+
+
+class Queries(NamedTuple):
+    """Each part has a row for each query, or is None."""
+
+    points: tf.Tensor
+    own: tf.Tensor | None = None  # one index that the query must not be given
+    exclude: tf.Tensor | None = None  # ids that it must not be given
+    spans: tf.Tensor | None = None  # where more of those begin and end in the filter's `ragged`
+    where: tf.Tensor | None = None
+
+    def take(self, rows: Callable[[tf.Tensor], tf.Tensor]) -> "Queries":
+        return Queries(*(None if part is None else rows(part) for part in self))
+
+
+class KeyFacts(NamedTuple):
+    """What a filter knows of the keys. Only the first `count` are searched."""
+
+    count: tf.Tensor
+    ids: tf.Tensor | None = None  # by default a key's id is its index
+    valid: tf.Tensor | None = None
+    attributes: tf.Tensor | None = None
+
+
+def positions(count: Any) -> tf.Tensor:
+    """tf.range, which XLA would store in its program, so that the program would grow."""
+    if not tracing_for_xla():
+        return tf.range(count)
+    return tf.cumsum(opaque(tf.ones([count], tf.int32)), exclusive=True)
+
+
+class Filter:
+    """Among so many `rows` of keys. `given` may have one `exclude` or `where` for all queries.
+
+    Attributes:
+        eligible: For each key, whether it passes all that the queries share.
+        queries: `given`, without what they share.
+    """
+
+    def __init__(self, rows: Any, facts: KeyFacts, given: Queries, ragged: tf.Tensor) -> None:
+        self._rows, self._ids, self._attributes = rows, facts.ids, facts.attributes
+        self.eligible = positions(rows) < tf.cast(facts.count, tf.int32)
+        if facts.valid is not None:
+            self.eligible &= facts.valid
+        # Many ids are turned into indices: each into that of the first key that has it.
+        self._ragged, self._firsts = ragged, None
+        if facts.ids is not None and (given.spans is not None or not _are_few(given.exclude)):
+            self._firsts, (exclude, self._ragged) = _first_keys(facts.ids, [given.exclude, ragged])
+            given, self._ids = given._replace(exclude=exclude), None
+
+        shared = {
+            name: part
+            for name in ("exclude", "where")
+            if (part := getattr(given, name)) is not None and part.shape[0] == 1
+        }
+        if shared:
+            self.eligible &= self._allowed(Queries(given.points, **shared))
+        self.queries = given._replace(**dict.fromkeys(shared))
+
+    def eligible_for(self, query: Queries) -> tf.Tensor:
+        """For one query, whether it may get each key, its `own` apart."""
+        return self.eligible & self._allowed(query)
+
+    def _allowed(self, query: Queries) -> tf.Tensor:
+        return self.apply(tf.zeros([1, self._rows]), query)[0] > -math.inf
+
+    def apply(self, estimates: tf.Tensor, queries: Queries, first_key: Any = 0) -> tf.Tensor:
+        """-inf wherever a query's own filters rule a key out. The columns may run past the keys."""
+
+        def of_keys(column: tf.Tensor) -> tf.Tensor:
+            keys = first_key + positions(size(estimates, 1))
+            return tf.gather(column, tf.minimum(keys, self._rows - 1))
+
+        def ruled_out(mask: tf.Tensor) -> tf.Tensor:
+            """`mask` is `(reasons, queries, keys)`."""
+            return tf.where(
+                tf.reduce_any(mask, 0), tf.constant(-math.inf, estimates.dtype), estimates
+            )
+
+        if queries.where is not None:
+            wanted = tf.expand_dims(tf.transpose(queries.where), 2)
+            values = tf.expand_dims(tf.transpose(of_keys(self._attributes)), 1)
+            estimates = ruled_out(tf.not_equal(values, wanted) & (wanted >= 0))
+        if queries.exclude is not None and self._ids is not None:
+            excluded = tf.expand_dims(tf.transpose(queries.exclude), 2)
+            return ruled_out(tf.equal(excluded, of_keys(self._ids)))
+        for rows, keys in self._excluded_pairs(queries):
+            if self._firsts is None:
+                columns = keys - tf.cast(first_key, keys.dtype)
+                estimates += _penalties(rows, columns, tf.shape(estimates), estimates.dtype)
+            else:  # transposed, since rows are much faster to gather than columns
+                table = _penalties(keys, rows, [self._rows, size(estimates)], estimates.dtype)
+                estimates += tf.transpose(tf.gather(table, of_keys(self._firsts)))
+        return estimates
+
+    def _excluded_pairs(self, queries: Queries) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+        """Lists of queries, and of the indices that they exclude."""
+        if queries.exclude is not None:
+            keys = tf.reshape(queries.exclude, [-1])
+            yield tf.range(size(keys)) // most(size(queries.exclude, 1), 1), keys
+        if queries.spans is not None:
+            places = tf.ragged.range(*tf.unstack(queries.spans, 2, 1), row_splits_dtype=tf.int32)
+            yield places.value_rowids(), tf.gather(self._ragged, places.flat_values)
+
+    def most_queries(self, elements: int) -> Any:
+        """How many `apply` can take in tensors of this size, however few keys it is given."""
+        return elements if self._firsts is None else most(elements // self._rows, 1)
+
+
+def _are_few(exclude: tf.Tensor | None) -> bool:
+    width = 0 if exclude is None else exclude.shape[1]
+    return width is not None and width <= (_FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS)
+
+
+def _penalties(rows: tf.Tensor, columns: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
+    """A matrix with -inf at those of these places that lie inside, and 0 elsewhere."""
+    height, width = shape[0], shape[1]
+    inside = (rows >= 0) & (rows < tf.cast(height, rows.dtype))
+    inside &= (columns >= 0) & (columns < tf.cast(width, columns.dtype))
+    # The others go to an extra row. All values are the same, since ONNX would not add them up.
+    rows, columns = (
+        tf.where(inside, tf.cast(rows, tf.int32), height),
+        tf.where(inside, tf.cast(columns, tf.int32), 0),
+    )
+    values = tf.fill([size(rows)], tf.constant(-math.inf, dtype))
+    return tf.scatter_nd(tf.stack([rows, columns], 1), values, [height + 1, width])[:height]
+
+
+def _first_keys(ids: tf.Tensor, others: list[Any]) -> tuple[tf.Tensor, list[Any]]:
+    """For each of the keys' `ids`, and each in the `others`, the first key that has that id.
+
+    It is past the last key if there is none. One stable sort of them all brings equal ids together,
+    with that key in front. ONNX and LiteRT have no tf.searchsorted.
+    """
+    parts = [ids, *(tf.reshape(part, [-1]) for part in others if part is not None)]
+    together = tf.concat(parts, 0)
+    count = size(together)
+    ordered, order = tf.math.top_k(together, count)
+    starts_run = tf.pad(
+        tf.cast(tf.not_equal(ordered[1:], ordered[:-1]), tf.int32), [[1, 0]], constant_values=1
+    )
+    runs = tf.cumsum(starts_run)  # from 1, which leaves place 0 for all that start none
+    fronts = tf.scatter_nd(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
+    firsts = tf.scatter_nd(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])
+    found = iter(tf.split(firsts, [size(part) for part in parts]))
+    return next(found), [
+        None if part is None else with_shape(tf.reshape(next(found), tf.shape(part)), part.shape)
+        for part in others
+    ]
