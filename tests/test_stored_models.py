@@ -80,8 +80,18 @@ def store_index(folder):
     model.save_weights(folder / "index.weights.h5")
 
 
+def store_catalogue(folder):
+    """An index with attributes, from which the last key has been removed."""
+    model = model_of_an_index()
+    model.get_layer("index").add(INDEX_KEYS[:9], attributes=np.arange(18).reshape(9, 2))
+    model.get_layer("index").remove([8])
+    tf.train.Checkpoint(model=model).write(str(folder / "checkpoint/index"))
+    model.save_weights(folder / "index.weights.h5")
+
+
 def store(folder):
-    folder.mkdir()
+    (folder / "catalogue").mkdir(parents=True)
+    store_catalogue(folder / "catalogue")
     store_index(folder)
     keras.utils.set_random_seed(0)
     model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
@@ -134,6 +144,17 @@ def test_a_stored_index_finds_its_keys_and_takes_more(path, restore):
     np.testing.assert_array_equal(model(queries)[1], expected)
     model.get_layer("index").add(queries)
     np.testing.assert_array_equal(model(queries)[1][:, 0], 2100 + np.arange(len(queries)))
+
+
+@pytest.mark.parametrize("restore", [restore_checkpoint, load_weights])
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/catalogue")), ids=lambda p: p.parent.name)
+def test_a_stored_catalogue_keeps_its_attributes_and_its_next_id(path, restore):
+    model = model_of_an_index()
+    restore(model, path)
+    model.get_layer("index").add(INDEX_KEYS[8:9], attributes=[[16, 17]])
+    expected = INDEX_KEYS[:9], [*range(8), 9], np.arange(18).reshape(9, 2)
+    for found, wanted in zip(model.get_layer("index").contents(), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-6)
 
 
 @pytest.mark.kernels

@@ -42,6 +42,7 @@ CHECKS: dict[str, Check] = {
     "nearest_neighbors": lambda x, y: tf_normops.nearest_neighbors(x, y, 3)[0],
     "layers.NearestNeighbors": lambda x, _: _index()(x)[0],
     "pairwise_logsumexp": lambda x, y: tf_normops.pairwise_logsumexp(x, y, 0.1),
+    "info_nce_loss": losses.info_nce_loss,
     "triplet_semihard_loss": lambda x, _: losses.triplet_semihard_loss(_in_fours(x), x),
 }
 _TIMED = ("cross_channel_norm", "pairwise_distance", "triplet_semihard_loss")

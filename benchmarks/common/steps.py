@@ -44,7 +44,7 @@ def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Runner:
 MEMORY_SHOWS = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -55,6 +55,6 @@ def peak_growth(run: Runner) -> tuple[int, Any]:
     run()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     result = run()
-    return _resident_bytes("VmHWM") - before, result
+    return resident_bytes("VmHWM") - before, result

@@ -112,7 +112,9 @@ def _by_stock_ops(
 
 def _stock(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
     queries, keys, room = (with_shape(inputs[i], [None, None]) for i in (0, 1, 4))
-    *found, lengths, total = _by_stock_ops(queries, keys, *inputs[2:4], exclude_self, metric)
+    *found, lengths, total = _by_stock_ops(
+        queries, keys, inputs[2], inputs[3], exclude_self, metric
+    )
     fits = total <= tf.minimum(tf.cast(size(room), tf.int64), inputs[3])
     found = [tf.pad(part, [[0, size(room)]])[: size(room)] for part in found]
     return *found, tf.where(fits, lengths, 0), total

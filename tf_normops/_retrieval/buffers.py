@@ -14,7 +14,7 @@ from tf_normops._tensors import Tensors
 _ALIGNMENT = 64  # which TensorFlow's kernels rely on
 
 
-def zeros(shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
+def zeros(shape: Sequence[int], dtype: tf.DType) -> Any:
     """An array that `as_tensor` need not copy.
 
     Unlike TensorFlow's own memory, the part that is never written takes none, and all of it goes
@@ -23,7 +23,7 @@ def zeros(shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
     size = math.prod(shape) * dtype.size
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype.as_numpy_dtype).reshape(shape)
+    return np.reshape(memory[start : start + size].view(np.dtype(dtype.as_numpy_dtype)), shape)
 
 
 def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
@@ -38,6 +38,14 @@ def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
         tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     with tf.device(device):
         return tf.identity(tensor)
+
+
+def write_rows(tensor: tf.Tensor, first: int, rows: Any) -> None:
+    """Into the tensor's own memory. A scatter would make its variable copy it at every read."""
+    if tensor.shape.num_elements():
+        with tf.device(tensor.device):
+            places = np.arange(first, first + len(rows), dtype=np.int32)
+            tf.raw_ops.InplaceUpdate(x=tensor, i=places, v=rows)
 
 
 def assign_together(variables: Sequence[tf.Variable], values: Tensors) -> None:

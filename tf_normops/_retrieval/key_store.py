@@ -24,6 +24,10 @@ from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
 
 # Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
 _PIECE_COORDINATES = 2**20
+# With fewer valid rows than this, the table is made anew without the others.
+_LEAST_VALID_SHARE = 0.75
+# The stock search pays for spare rows too, so an index that has not had to grow gets few.
+_KEYS_FOR_A_SPARE_ROW = 64
 _MOST_ROWS = 2**31 - 2 * RUN_LENGTH
 
 
@@ -33,6 +37,9 @@ class Rows(NamedTuple):
     keys: Iterable[tf.Tensor]  # in pieces, which are made as they are needed
     ids: np.ndarray
     attributes: np.ndarray  # (rows, A)
+
+
+NO_ROWS = Rows((), np.zeros(0, np.int64), np.zeros((0, 0), np.int64))
 
 
 class Table(NamedTuple):
@@ -65,7 +72,7 @@ class KeyStore:
         default = tf.zeros([1]).device
         # Only a CPU's kernel reads the codes.
         self._devices = Table(*[default] * 8)._replace(centre="CPU", codes="CPU")
-        table = self._built(Rows([], *self._no_ids()), 0, 0)
+        table = self._built(NO_ROWS, 0, 0)
         self.variables = Table(*map(self._variable, Table._fields, table, self._devices))
 
     def _variable(self, name: str, value: tf.Tensor, device: str) -> tf.Variable:
@@ -76,17 +83,14 @@ class KeyStore:
                 value, functools.partial(self._restore, name), name=name, shape=shape
             )
 
-    @staticmethod
-    def _no_ids() -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(0, np.int64), np.zeros((0, 0), np.int64)
-
     def _table(self) -> Table:
         with self._switching:
             return Table(*(variable.value() for variable in self.variables))
 
-    def _switch_to(self, table: Table) -> None:
+    def _switch(self, **values: tf.Tensor) -> None:
+        variables = [getattr(self.variables, name) for name in values]
         with self._switching:
-            buffers.assign_together(self.variables, table)
+            buffers.assign_together(variables, list(values.values()))
 
     def for_search(self) -> Keys:
         """Eagerly, that of this moment, which no later change touches."""
@@ -132,40 +136,33 @@ class KeyStore:
             removed = self._rows_of(removed_ids, table, used)
             valid[removed] = False
             count = 0 if added is None else len(added.ids)
-            size, ever_added = size - len(removed) + count, ever_added + count
+            is_first = added is not None and ever_added == 0  # which fixes the centre and A
+            end, size, ever_added = used + count, size - len(removed) + count, ever_added + count
 
-            fits = used + count <= len(valid) == len(table.codes) and 4 * size >= 3 * (used + count)
-            # The first keys fix the centre and the attributes. A key that is not finite slows the
-            # stock search even after it has been removed.
-            is_first = added is not None and ever_added == count
+            fits = end <= len(valid) == len(table.codes) and size >= _LEAST_VALID_SHARE * end
+            # A key that is not finite slows the stock search even after it has been removed.
             if fits and not is_first and np.isfinite(array_view(table.squares)[removed]).all():
-                table = table if added is None else self._with_spare_rows_filled(table, used, added)
-                valid[used : used + count] = True
-                valid = buffers.as_tensor(valid, self._devices.valid)
-                count = tf.constant([used + count, size, ever_added], tf.int64)
-                self._switch_to(table._replace(count=count, valid=valid))
+                if added is not None:
+                    self._fill_spare_rows(table, used, added)
+                valid[used:end] = True
+                counts = tf.constant(np.array([end, size, ever_added], np.int64))
+                self._switch(count=counts, valid=buffers.as_tensor(valid, self._devices.valid))
                 return len(removed)
 
+            rows = added if added and is_first else _joined(self._valid_rows(table, valid), added)
             if table.codes.shape.num_elements() > _PIECE_COORDINATES:
                 # Two whole tables would take more than 2.5 times the keys' memory.
-                self._switch_to(
-                    table := table._replace(codes=tf.zeros([0, table.codes.shape[1]], tf.uint8))
-                )
-            rows = (
-                added
-                if added is not None and is_first
-                else _joined(self._valid_rows(table, valid), added)
-            )
-            # Growing by a share keeps the copying in proportion to the total. The stock search pays
-            # for spare rows too, so an index that has not had to grow gets few.
-            spare = size // (2 if added is not None and not is_first else 64)
-            self._switch_to(self._built(rows, spare, ever_added))
+                self._switch(codes=tf.zeros([0, table.codes.shape[1]], tf.uint8))
+            del table
+            # Growing by a share keeps the copying in proportion to the total.
+            spare = size // 2 if added and not is_first else size // _KEYS_FOR_A_SPARE_ROW
+            self._switch(**self._built(rows, spare, ever_added)._asdict())
             return len(removed)
 
-    def replace(self, rows: Rows | None = None, ever_added: int = 0) -> None:
-        rows = rows or Rows([], *self._no_ids())
+    def replace(self, rows: Rows = NO_ROWS, ever_added: int = 0) -> None:
         with self.changing:
-            self._switch_to(self._built(rows, len(rows.ids) // 64, ever_added))
+            table = self._built(rows, len(rows.ids) // _KEYS_FOR_A_SPARE_ROW, ever_added)
+            self._switch(**table._asdict())
 
     def trim(self) -> None:
         """Keeps no removed rows, and as few spare ones as there can be."""
@@ -173,52 +170,38 @@ class KeyStore:
             table = self._table()
             used, size, ever_added = array_view(table.count).tolist()
             if size < used:
-                self._switch_to(self._built(self.contents()[0], 0, ever_added))
-            else:
-                names = "keys", "ids", "attributes", "valid", "codes", "squares"
-                self._switch_to(
-                    table._replace(**{n: getattr(table, n)[: _capacity(size)] for n in names})
-                )
+                table = self._built(self.contents()[0], 0, ever_added)
+            columns = "keys", "ids", "attributes", "valid", "codes", "squares"
+            trimmed = {name: getattr(table, name)[: _capacity(size)] for name in columns}
+            self._switch(**table._asdict() | trimmed)
 
     @staticmethod
     def _rows_of(ids: np.ndarray | None, table: Table, used: int) -> np.ndarray:
         if ids is None:
             return np.zeros(0, np.int64)
-        # For a few ids, this kind only compares, where NumPy's default would make a table.
+        held = array_view(table.ids)[:used]
+        # For one id, np.isin would take several times as long.
         rows = np.flatnonzero(
-            np.isin(array_view(table.ids)[:used], ids, kind="sort" if len(ids) < 8 else None)
+            held == ids[0]
+            if len(ids) == 1
+            else np.isin(held, ids, kind="sort" if len(ids) < 8 else None)
         )
-        return rows[array_view(table.valid)[rows]]
+        return np.compress(array_view(table.valid)[rows], rows)
 
     def _valid_rows(self, table: Table, valid: np.ndarray) -> Rows:
         rows, keys = np.flatnonzero(valid), table.keys
         in_pieces = (tf.gather(keys, rows[piece]) for piece in pieces(len(rows), self.length))
         return Rows(in_pieces, array_view(table.ids)[rows], array_view(table.attributes)[rows])
 
-    def _with_spare_rows_filled(self, table: Table, first: int, rows: Rows) -> Table:
-        def written(name: str, first: int, values: Any) -> dict[str, tf.Tensor]:
-            # A scatter would make TensorFlow copy the whole variable at every read from then on.
-            column, places = (
-                getattr(table, name),
-                np.arange(first, first + len(values), dtype=np.int32),
-            )
-            is_empty = column.shape.num_elements() == 0
-            return {
-                name: column if is_empty else tf.raw_ops.InplaceUpdate(x=column, i=places, v=values)
-            }
-
-        table = table._replace(
-            **written("ids", first, rows.ids), **written("attributes", first, rows.attributes)
-        )
+    def _fill_spare_rows(self, table: Table, first: int, rows: Rows) -> None:
+        buffers.write_rows(table.ids, first, rows.ids)
+        buffers.write_rows(table.attributes, first, rows.attributes)
         for keys in rows.keys:
             # The squares come first, so that even after a failure they show a key that is NaN.
-            table = table._replace(
-                **written("squares", first, key_squares(keys, self._metric)),
-                **written("keys", first, keys),
-                **written("codes", first, encode_keys(keys, table.centre, self._metric)),
-            )
+            buffers.write_rows(table.squares, first, key_squares(keys, self._metric))
+            buffers.write_rows(table.keys, first, keys)
+            buffers.write_rows(table.codes, first, encode_keys(keys, table.centre, self._metric))
             first += len(keys)
-        return table
 
     def _built(self, rows: Rows, spare: int, ever_added: int) -> Table:
         """A new table, which shares nothing with the one in use."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.nearest_neighbors import SEARCH, nearest_neighbors
+from tf_normops._retrieval.excluded import Excluded
 from tf_normops._retrieval.labels import class_numbers, label_array
 from tf_normops._stock.metrics import SEARCH_METRICS
 
@@ -23,12 +24,12 @@ def _ranks(hits: np.ndarray) -> np.ndarray:
     return np.arange(1, hits.shape[1] + 1)
 
 
-def _ndcg(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+def _ndcg(hits: np.ndarray, relevant: np.ndarray) -> Any:
     gains = 1 / np.log2(1 + _ranks(hits))
     return np.einsum("qr,r", hits, gains) / gains.cumsum()[np.minimum(relevant, len(gains)) - 1]
 
 
-def _average_precision(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+def _average_precision(hits: np.ndarray, relevant: np.ndarray) -> Any:
     return np.einsum("qr,r", hits * hits.cumsum(1, np.int32), 1 / _ranks(hits)) / relevant
 
 
@@ -36,7 +37,7 @@ class _Score(NamedTuple):
     """`of_queries` takes which neighbours are right, as far as the score looks, and each R."""
 
     has_k: bool  # otherwise it looks at the R nearest
-    of_queries: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    of_queries: Callable[[np.ndarray, np.ndarray], Any]
 
 
 _SCORES = {
@@ -152,7 +153,7 @@ def scores_with_progress(
     query_labels, key_labels = class_numbers(
         function, query_labels=query_labels, key_labels=key_labels
     )
-    excluded = _Excluded(function, exclude, queries, len(keys), own)
+    excluded = Excluded(function, exclude, queries, len(keys), own)
     relevant = excluded.relevant(query_labels, key_labels)
     scored = _queries_to_score(function, relevant, warns=not own)
     if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
@@ -201,52 +202,3 @@ def _block_queries(depth: int, keys: tf.Tensor) -> int:
     return int(
         max(min(neighbors // depth, max(2**38 // (len(keys) * (keys.shape[1] + 16)), 1024)), 1)
     )
-
-
-class _Excluded:
-    """The keys that count for nothing: some for all queries, and others for each."""
-
-    def __init__(
-        self, function: str, exclude: Any, queries: tf.Tensor, keys: int, own: bool
-    ) -> None:
-        count = len(queries)
-        values, spans = (
-            (tf.zeros([1, 0], tf.int64), None)
-            if exclude is None
-            else arguments.exclusions(function, exclude, queries)
-        )
-        lengths = np.diff(spans, axis=1).ravel() if spans is not None else values.shape[1]
-        is_shared, values = spans is None and len(values) == 1, values.numpy().ravel()
-        if values.max(initial=-1) >= keys:
-            raise ValueError(
-                f"{function}: exclude must hold indices below the number of keys, but holds "
-                f"{values.max()}"
-            )
-        self._shared = np.unique(values[values >= 0]) if is_shared else np.zeros(0, np.int64)
-        rows = np.zeros(0, np.int64) if is_shared else np.repeat(np.arange(count), lengths)
-        columns = rows if is_shared else values
-        if own:
-            rows, columns = (np.concatenate([part, np.arange(count)]) for part in (rows, columns))
-        counts = (columns >= 0) & ~np.isin(columns, self._shared)
-        # Each pair once, in the order of the queries.
-        self._rows, self._columns = np.divmod(
-            np.unique(rows[counts] * keys + columns[counts]), max(keys, 1)
-        )
-        self._by_query = tf.RaggedTensor.from_value_rowids(self._columns, self._rows, count)
-
-    def relevant(self, query_labels: np.ndarray, key_labels: np.ndarray) -> np.ndarray:
-        """Each query's R. The labels are numbers from 0."""
-        sizes = np.bincount(
-            np.delete(key_labels, self._shared), minlength=query_labels.max(initial=0) + 1
-        )
-        is_right = query_labels[self._rows] == key_labels[self._columns]
-        return sizes[query_labels] - np.bincount(self._rows[is_right], minlength=len(query_labels))
-
-    def of(self, rows: np.ndarray) -> Any:
-        """As `exclude` for these queries."""
-        if not len(self._rows):
-            return self._shared if len(self._shared) else None
-        own = tf.gather(self._by_query, rows)
-        return (
-            tf.concat([own, np.tile(self._shared, (len(rows), 1))], 1) if len(self._shared) else own
-        )

@@ -61,7 +61,9 @@ class Filter:
         # Many ids are turned into indices: each into that of the first key that has it.
         self._ragged, self._firsts = ragged, None
         if facts.ids is not None and (given.spans is not None or not _are_few(given.exclude)):
-            self._firsts, (exclude, self._ragged) = _first_keys(facts.ids, [given.exclude, ragged])
+            self._firsts, (exclude, self._ragged) = _first_keys(
+                facts.ids, self.eligible, [given.exclude, ragged]
+            )
             given, self._ids = given._replace(exclude=exclude), None
 
         shared = {
@@ -142,24 +144,42 @@ def _penalties(rows: tf.Tensor, columns: tf.Tensor, shape: Any, dtype: tf.DType)
     return tf.scatter_nd(tf.stack([rows, columns], 1), values, [height + 1, width])[:height]
 
 
-def _first_keys(ids: tf.Tensor, others: list[Any]) -> tuple[tf.Tensor, list[Any]]:
+def _first_keys(
+    ids: tf.Tensor, eligible: tf.Tensor, others: list[Any]
+) -> tuple[tf.Tensor, list[Any]]:
     """For each of the keys' `ids`, and each in the `others`, the first key that has that id.
 
-    It is past the last key if there is none. One stable sort of them all brings equal ids together,
-    with that key in front. ONNX and LiteRT have no tf.searchsorted.
+    Where there is none, it is no key's index. Keys that are not `eligible` may be passed over.
     """
     parts = [ids, *(tf.reshape(part, [-1]) for part in others if part is not None)]
-    together = tf.concat(parts, 0)
-    count = size(together)
-    ordered, order = tf.math.top_k(together, count)
-    starts_run = tf.pad(
-        tf.cast(tf.not_equal(ordered[1:], ordered[:-1]), tf.int32), [[1, 0]], constant_values=1
-    )
-    runs = tf.cumsum(starts_run)  # from 1, which leaves place 0 for all that start none
-    fronts = tf.scatter_nd(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
-    firsts = tf.scatter_nd(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])
-    found = iter(tf.split(firsts, [size(part) for part in parts]))
-    return next(found), [
-        None if part is None else with_shape(tf.reshape(next(found), tf.shape(part)), part.shape)
+    together, keys = tf.concat(parts, 0), positions(size(ids))
+    # Ids that are distinct and about consecutive each get a slot of their own in a small table.
+    slots = 4 * size(ids) + 1
+    places = tf.cast(tf.maximum(together, 0) % tf.cast(slots, tf.int64), tf.int32)
+    own = tf.where(eligible, places[: size(ids)], slots)
+    table = tf.scatter_nd(tf.expand_dims(own, 1), tf.where(eligible, keys + 1, 0), [slots + 1])
+    found = tf.gather(table, places) - 1
+
+    def by_table() -> tf.Tensor:
+        return tf.where(tf.equal(tf.gather(ids, tf.maximum(found, 0)), together), found, -1)
+
+    has_collisions = tf.reduce_any(eligible & tf.not_equal(found[: size(ids)], keys))
+    firsts = tf.cond(has_collisions, lambda: _firsts_by_sorting(together), by_table)
+    of_keys, *of_others = tf.split(firsts, [size(part) for part in parts])
+    return tf.maximum(of_keys, 0), [
+        None
+        if part is None
+        else with_shape(tf.reshape(of_others.pop(0), tf.shape(part)), part.shape)
         for part in others
     ]
+
+
+def _firsts_by_sorting(ids: tf.Tensor) -> tf.Tensor:
+    """For each id, where it first occurs. ONNX and LiteRT have no tf.searchsorted."""
+    count = size(ids)
+    ordered, order = tf.math.top_k(ids, count)  # which is stable
+    starts_run = tf.cast(tf.not_equal(ordered[1:], ordered[:-1]), tf.int32)
+    starts_run = tf.pad(starts_run, [[1, 0]], constant_values=1)
+    runs = tf.cumsum(starts_run)  # from 1, which leaves place 0 for all that start none
+    fronts = tf.scatter_nd(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
+    return tf.scatter_nd(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])

@@ -152,14 +152,15 @@ class NearestNeighbors(Layer):
             )
             self._store.change(rows, ids if replaces else None)
 
-    def __call__(self, queries: Any, exclude: Any = None, where: Any = None, **kwargs: Any) -> Any:
-        name, given = type(self).__name__, {"exclude": exclude, "where": where}
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = type(self).__name__
+        given = dict(zip(("queries", "exclude", "where")[: len(args)], args, strict=True), **kwargs)
+        queries = given.pop("queries")
         if isinstance(queries, np.ndarray | list | tuple):  # Keras builds only on a tensor
             queries = arguments.tensor(name, "queries", queries, self.dtype)
-        if tf.is_tensor(queries):  # and it would walk through a long list several times
-            given["exclude"] = arguments.rows_as_tensor(name, exclude)
-        given = {key: value for key, value in given.items() if value is not None}
-        return super().__call__(queries, **given, **kwargs)
+        if tf.is_tensor(queries) and "exclude" in given:  # Keras would walk a long list many times
+            given["exclude"] = arguments.rows_as_tensor(name, given["exclude"])
+        return super().__call__(queries, **given)
 
     def call(
         self, queries: tf.Tensor, exclude: Any = None, where: Any = None

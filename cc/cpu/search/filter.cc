@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
-#include <iterator>
+
+#include "cc/cpu/base/pages.h"
 
 namespace normops::cpu {
 namespace {
@@ -13,6 +14,9 @@ constexpr int64_t kAttributeBits = 31;
 
 // Looking every key up in a shared list takes about as long as searching for so many queries.
 constexpr int64_t kQueriesThatRepayALookup = 8;
+
+// Fibonacci hashing. Its high bits keep small numbers apart, and multiples of a power of two too.
+uint64_t Hash(int64_t value) { return static_cast<uint64_t>(value) * 0x9E3779B97F4A7C15; }
 
 template <class T>
 std::vector<T> Gather(const T* table, int64_t width, const std::vector<int64_t>& rows) {
@@ -31,6 +35,22 @@ bool AppliesSharedList(const SearchArgs& args) {
 }
 
 }  // namespace
+
+IdSet::IdSet(int64_t* slots, int64_t size) : slots_(slots), size_(size) {
+  std::fill_n(slots, size, -1);
+}
+
+void IdSet::Insert(const int64_t* ids, Range range) {
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    if (ids[i] >= 0) *Find(ids[i]) = ids[i];
+  }
+}
+
+int64_t* IdSet::Find(int64_t id) const {
+  int64_t slot = static_cast<unsigned __int128>(Hash(id)) * size_ >> 64;
+  while (slots_[slot] >= 0 && slots_[slot] != id) slot = slot + 1 == size_ ? 0 : slot + 1;
+  return slots_ + slot;
+}
 
 Filter::Filter(const SearchArgs& args, const ThreadPool& pool)
     : args_(args),
@@ -59,32 +79,32 @@ void Filter::ApplyWhatIsShared(bool where, bool excluded) {
     for (int64_t key = 0; key < keys; ++key) passes[key] &= values[key * width + column] == wanted;
   }
   if (!excluded) return;
-  std::vector<int64_t> ids(args_.excluded, args_.excluded + args_.excluded_per_query);
-  std::sort(ids.begin(), ids.end());
-  const auto first = std::lower_bound(ids.begin(), ids.end(), 0);
-  for (int64_t key = 0; key < keys; ++key) {
-    passes[key] = passes[key] && !std::binary_search(first, ids.end(), Id(key));
-  }
+  Scratch<int64_t> slots(IdSet::SlotsFor(args_.excluded_per_query));
+  IdSet ids(slots.data(), slots.size());
+  ids.Insert(args_.excluded, {0, args_.excluded_per_query});
+  for (int64_t key = 0; key < keys; ++key) passes[key] = passes[key] && !ids.Has(Id(key));
 }
 
 void Filter::ListExclusions(bool with_dense, const ThreadPool& pool) {
-  const auto append = [&](const int64_t* ids, int64_t begin, int64_t end) {
-    std::copy_if(ids + begin, ids + end, std::back_inserter(excluded_),
-                 [](int64_t id) { return id >= 0; });
+  const int64_t width = with_dense ? args_.excluded_per_query : 0;
+  const auto span = [&](int64_t query) -> Range {
+    if (args_.spans == nullptr) return {0, 0};
+    const int64_t end = std::clamp<int64_t>(args_.spans[2 * query + 1], 0, args_.ragged_count);
+    return {std::clamp<int64_t>(args_.spans[2 * query], 0, end), end};
   };
+  std::vector<int64_t> starts(args_.x_rows + 1);
   for (int64_t query = 0; query < args_.x_rows; ++query) {
-    const int64_t first = excluded_.size(), row = args_.excluded_rows == 1 ? 0 : query;
-    const int64_t width = args_.excluded_per_query;
-    if (with_dense) append(args_.excluded, row * width, (row + 1) * width);
-    if (args_.spans != nullptr) {
-      const int64_t end = std::clamp<int64_t>(args_.spans[2 * query + 1], 0, args_.ragged_count);
-      append(args_.ragged, std::clamp<int64_t>(args_.spans[2 * query], 0, end), end);
-    }
-    lists_.push_back({first, static_cast<int64_t>(excluded_.size())});
+    starts[query + 1] = starts[query] + IdSet::SlotsFor(width + span(query).size());
   }
-  const int threads = std::clamp<int64_t>(excluded_.size() / (16 << 10), 1, pool.threads);
+  slots_.resize(starts.back());
+  PreferHugePages(slots_.data(), slots_.size() * sizeof(int64_t));
+  excluded_.resize(args_.x_rows);
+  const int threads = std::clamp<int64_t>(slots_.size() / (32 << 10), 1, pool.threads);
   ParallelFor(pool, threads, args_.x_rows, [&](int64_t query) {
-    std::sort(excluded_.begin() + lists_[query].begin, excluded_.begin() + lists_[query].end);
+    const int64_t row = args_.excluded_rows == 1 ? 0 : query;
+    excluded_[query] = {&slots_[starts[query]], starts[query + 1] - starts[query]};
+    excluded_[query].Insert(args_.excluded, {row * width, (row + 1) * width});
+    excluded_[query].Insert(args_.ragged, span(query));
   });
 }
 
@@ -99,14 +119,11 @@ bool Filter::Allows(int64_t query, int64_t key) const {
   if (has_own_wheres_ && !HasAttributes(key, args_.where + query * args_.attribute_count)) {
     return false;
   }
-  return lists_.empty() || !std::binary_search(excluded_.begin() + lists_[query].begin,
-                                               excluded_.begin() + lists_[query].end, Id(key));
+  return excluded_.empty() || !excluded_[query].Has(Id(key));
 }
 
 uint32_t Filter::Field(int64_t column, int64_t value) const {
-  // Fibonacci hashing, which keeps small numbers apart, and multiples of a power of two as well.
-  const uint32_t hash = static_cast<uint64_t>(value) * 0x9E3779B97F4A7C15 >> (64 - field_bits_);
-  return hash << (1 + column * field_bits_);
+  return Hash(value) >> (64 - field_bits_) << (1 + column * field_bits_);
 }
 
 void Filter::Sign(Range keys, int32_t* signatures) const {

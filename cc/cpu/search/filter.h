@@ -13,6 +13,7 @@
 
 #include "cc/core/search_args.h"
 #include "cc/cpu/base/partition.h"
+#include "cc/cpu/base/scratch.h"
 #include "cc/cpu/base/thread_pool.h"
 
 namespace normops::cpu {
@@ -23,11 +24,32 @@ struct Pattern {
   int32_t bits, mask;
 };
 
+// A hash set of ids, in memory that it does not own. Sorting a long list would take longer than the
+// search.
+class IdSet {
+ public:
+  static int64_t SlotsFor(int64_t count) { return count + count / 2 + 1; }
+
+  IdSet() = default;
+  IdSet(int64_t* slots, int64_t size);
+
+  // Negative ids are padding.
+  void Insert(const int64_t* ids, Range range);
+  bool Has(int64_t id) const { return id >= 0 && *Find(id) == id; }
+
+ private:
+  // The slot that holds the id, or else the empty one where it belongs.
+  int64_t* Find(int64_t id) const;
+
+  int64_t* slots_ = nullptr;
+  int64_t size_ = 0;
+};
+
 class Filter {
  public:
   Filter(const SearchArgs& args, const ThreadPool& pool);
 
-  bool allows_all() const { return !has_signatures() && !args_.exclude_self && lists_.empty(); }
+  bool allows_all() const { return !has_signatures() && !args_.exclude_self && excluded_.empty(); }
   bool Allows(int64_t query, int64_t key) const;
 
   bool has_signatures() const { return eligible_ != nullptr || has_own_wheres_; }
@@ -50,8 +72,8 @@ class Filter {
   const int64_t signed_columns_, field_bits_;
   const bool* eligible_;  // for any query at all; null if every key is
   std::unique_ptr<bool[]> shared_result_;
-  std::vector<int64_t> excluded_;
-  std::vector<Range> lists_;  // each query's part of that, which is sorted
+  Scratch<int64_t> slots_;
+  std::vector<IdSet> excluded_;  // for each query, in those
 };
 
 // A copy of the few keys that pass a shared filter, so that a search need not visit the others.
