@@ -45,7 +45,7 @@ NO_ROWS = Rows((), np.zeros(0, np.int64), np.zeros((0, 0), np.int64))
 class Table(NamedTuple):
     """Tensors, or the variables that hold them. A checkpoint has these names, after a `_`."""
 
-    count: Any  # the rows in use; the valid ones among those; and the keys ever added
+    count: Any  # the rows in use; the valid ones among those; the keys ever added; and A
     keys: Any
     ids: Any
     attributes: Any
@@ -68,7 +68,8 @@ class KeyStore:
         self.length, self._dtype, self._metric = length, dtype, metric
         # Whoever changes the store holds the first throughout. The second is held only briefly.
         self.changing, self._switching = threading.RLock(), threading.Lock()
-        self._restored: dict[str, tf.Tensor] = {}
+        # The restoration under way, and what it has brought; None once that has been used.
+        self._restored: tuple[int, dict[str, tf.Tensor] | None] = -1, None
         default = tf.zeros([1]).device
         # Only a CPU's kernel reads the codes.
         self._devices = Table(*[default] * 8)._replace(centre="CPU", codes="CPU")
@@ -118,8 +119,8 @@ class KeyStore:
     @property
     def attribute_count(self) -> int | None:
         """None until the first change has fixed it."""
-        count = self.variables.attributes.value().shape[1]
-        return int(count) if count or self.ever_added else None
+        _, _, ever_added, count = self.variables.count.numpy().tolist()
+        return int(count) if count or ever_added else None
 
     def contents(self) -> tuple[Rows, int]:
         """Of this moment, and the number of keys that had ever been added by then."""
@@ -130,7 +131,7 @@ class KeyStore:
         """Removes the keys of some ids, and then adds others. Returns how many it has removed."""
         with self.changing:
             table = self._table()
-            used, size, ever_added = array_view(table.count).tolist()
+            used, size, ever_added, attribute_count = array_view(table.count).tolist()
             valid = buffers.zeros([len(table.valid)], tf.bool)
             valid[:] = array_view(table.valid)
             removed = self._rows_of(removed_ids, table, used)
@@ -145,7 +146,7 @@ class KeyStore:
                 if added is not None:
                     self._fill_spare_rows(table, used, added)
                 valid[used:end] = True
-                counts = tf.constant(np.array([end, size, ever_added], np.int64))
+                counts = tf.constant(np.array([end, size, ever_added, attribute_count], np.int64))
                 self._switch(count=counts, valid=buffers.as_tensor(valid, self._devices.valid))
                 return len(removed)
 
@@ -168,7 +169,7 @@ class KeyStore:
         """Keeps no removed rows, and as few spare ones as there can be."""
         with self.changing:
             table = self._table()
-            used, size, ever_added = array_view(table.count).tolist()
+            used, size, ever_added, _ = array_view(table.count).tolist()
             if size < used:
                 table = self._built(self.contents()[0], 0, ever_added)
             columns = "keys", "ids", "attributes", "valid", "codes", "squares"
@@ -231,44 +232,47 @@ class KeyStore:
         ids, valid = buffers.zeros([capacity], tf.int64), buffers.zeros([capacity], tf.bool)
         attributes = buffers.zeros([capacity, rows.attributes.shape[1]], tf.int64)
         ids[:size], attributes[:size], valid[:size] = rows.ids, rows.attributes, True
-        count = buffers.zeros([3], tf.int64)
-        count[:] = size, size, ever_added
+        count = buffers.zeros([4], tf.int64)
+        count[:] = size, size, ever_added, attributes.shape[1]
         arrays = count, keys, ids, attributes, valid, centre, codes, squares
         return Table(*map(buffers.as_tensor, arrays, self._devices))
 
-    def _restore(self, name: str, value: tf.Tensor) -> None:
+    def needless_columns(self) -> set[str]:
+        """Those that a checkpoint can do without just now."""
+        return _needless_columns(self.variables.count.numpy())
+
+    def _restore(self, name: str, value: tf.Tensor, restoration: int) -> None:
         """Takes a checkpoint's tensors one by one, and changes nothing until it has them all."""
-        if name in ("centre", "codes", "squares"):
+        if self._restored[0] != restoration:
+            self._restored = restoration, {}
+        parts = self._restored[1]
+        if parts is None or name in ("centre", "codes", "squares"):
             return
-        # A name that comes twice shows that an earlier restoration was broken off.
-        parts = self._restored = (self._restored if name not in self._restored else {}) | {
-            name: value
-        }
-        # Version 0.2.0 had only the number of keys in `count`, and neither of the last two.
-        is_old = "count" in parts and parts["count"].shape.rank == 0
-        if not parts.keys() >= {
-            "count",
-            "keys",
-            "ids",
-            *(() if is_old else ("valid", "attributes")),
-        }:
+        parts[name] = value
+        if "count" not in parts:
             return
-        self._restored = {}
+        count = parts["count"].numpy()
+        if count.ndim == 0:  # version 0.2.0 had only the number of keys here
+            count = np.array([count, count, count, 0])
+        if not parts.keys() >= {"keys", "ids", "valid", "attributes"} - _needless_columns(count):
+            return
+        self._restored = restoration, None
         if parts["keys"].shape[1:] != [self.length]:
             raise ValueError(
                 f"NearestNeighbors: the checkpoint has keys of shape {parts['keys'].shape}, but "
                 f"this index takes (rows, {self.length})"
             )
-        if is_old:
-            rows = len(parts["ids"])
-            parts |= {
-                "valid": tf.range(rows, dtype=tf.int64) < parts["count"],
-                "attributes": tf.zeros([rows, 0], tf.int64),
-            }
+        rows = len(parts["ids"])
+        parts.setdefault("valid", tf.range(rows, dtype=tf.int64) < count[0])
+        parts.setdefault("attributes", tf.zeros([rows, 0], tf.int64))
         table = Table(**parts, centre=None, codes=None, squares=None)
-        self.replace(
-            self._valid_rows(table, array_view(table.valid)), int(np.ravel(table.count)[-1])
-        )
+        self.replace(self._valid_rows(table, array_view(table.valid)), int(count[2]))
+
+
+def _needless_columns(count: np.ndarray) -> set[str]:
+    used, size, _, attribute_count = count
+    is_needed = {"valid": size < used, "attributes": attribute_count > 0}
+    return {name for name, needed in is_needed.items() if not needed}
 
 
 def _joined(first: Rows, second: Rows | None) -> Rows:

@@ -10,6 +10,7 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.nearest_neighbors import Keys, search
 from tf_normops._retrieval import index_file
 from tf_normops._retrieval.key_store import KeyStore, Rows, pieces
+from tf_normops._runtime.private_api import HasOptionalVariables, unconverted
 from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import least, size
@@ -17,7 +18,7 @@ from tf_normops.layers._base import Layer, Shape, register
 
 
 @register
-class NearestNeighbors(Layer):
+class NearestNeighbors(HasOptionalVariables, Layer):
     """An index for exact search. See `tf_normops.nearest_neighbors`.
 
     Called on queries, it returns the distances and the ids of each one's `k` best keys. A place
@@ -72,6 +73,9 @@ class NearestNeighbors(Layer):
             self._store = KeyStore(input_shape[1], tf.as_dtype(self.dtype), self.metric)
         for name, variable in self._store.variables._asdict().items():
             setattr(self, f"_{name}", variable)
+
+    def _needless_variables(self) -> list[str]:
+        return [f"_{name}" for name in self._store.needless_columns()] if self.built else []
 
     @property
     def size(self) -> int:
@@ -152,6 +156,7 @@ class NearestNeighbors(Layer):
             )
             self._store.change(rows, ids if replaces else None)
 
+    @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = type(self).__name__
         given = dict(zip(("queries", "exclude", "where")[: len(args)], args, strict=True), **kwargs)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import size
 from tf_normops.losses._batch import sample_weights
 from tf_normops.losses._info_nce import Candidates, Options, info_nce
@@ -23,6 +24,7 @@ class Towers(NamedTuple):
     candidate_mask: tf.Tensor | None  # (B, C)
 
 
+@unconverted
 def losses_and_mean(function: str, towers: Towers, options: Options) -> tuple[tf.Tensor, tf.Tensor]:
     """Each query's weighted loss, and their sum over the number of present queries."""
     weights = _weights(function, towers)

@@ -6,7 +6,7 @@
 #define NORMOPS_CPU_MINING_TRIPLET_LOSS_INL_H_
 #endif
 
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "cc/cpu/mining/edges-inl.h"
@@ -29,7 +29,7 @@ class TripletLoss {
       ForEachAnchorBlock(batch_, anchors, [&]() HWY_ATTR { return Worker(*this); });
     };
     if (batch_.args.dx == nullptr) return mine({0, batch_.size});
-    edges_.emplace(batch_);
+    edges_ = std::make_unique<Edges<F, Core>>(batch_);
     const auto most_edges = [&](int64_t anchor) {
       return Rule::MostUsed(batch_.classes.class_of[anchor].size() - 1);
     };
@@ -87,7 +87,7 @@ class TripletLoss {
 
   MiningBatch<Metric>& batch_;
   const double count_;
-  std::optional<Edges<F, Core>> edges_;  // if there is a gradient
+  std::unique_ptr<Edges<F, Core>> edges_;  // if there is a gradient
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The softmax cross-entropy and all its gradients, in one sweep.
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -44,12 +45,13 @@ class CrossEntropyPass {
         kept_size_((std::min(kSide, args.y_rows) + 1) * grid_.widest_stride()) {}
 
   void Run() {
-    std::optional<PointGradients<F>> gradients;
+    std::unique_ptr<PointGradients<F>> gradients;
     // The gradient of the scale is a by-product of dx.
     Scratch<F> spare_dx(out_.dscale && !out_.dx ? args_.x_rows * args_.length : 0);
     if (out_.dx || out_.dy || out_.dscale || out_.dbias) {
-      gradients.emplace(logits_, out_.dx ? static_cast<F*>(out_.dx) : spare_dx.data(),
-                        static_cast<F*>(out_.dy), rights_.data());
+      gradients = std::make_unique<PointGradients<F>>(
+          logits_, out_.dx ? static_cast<F*>(out_.dx) : spare_dx.data(), static_cast<F*>(out_.dy),
+          rights_.data());
       kept_.resize(grid_.key_pieces() * grid_.most_slots() * kept_size_);
       PreferHugePages(kept_.data(), kept_.size() * sizeof(F));
     }
