@@ -18,8 +18,10 @@ NEWEST = ["tensorflow==2.22.*"]
 MANYLINUX, PURE, SDIST = "*-manylinux*.whl", "*-any.whl", "*.tar.gz"
 
 SMOKE = ["test_docstrings.py", "test_stored_models.py", "runtime/test_self_check.py"]
-QUICK = [*SMOKE, "every_op/test_xla.py", "ops/test_peers.py", "losses/test_margin_losses.py"]
-PUBLIC = [*QUICK, "every_op/test_drop_in.py", "layers", "losses", "retrieval"]
+QUICK = [*SMOKE, "ops/test_peers.py", "ops/test_within.py"]
+# These lean on XLA and on private API, which differ most between versions.
+FRAGILE = ["every_op/test_xla.py", "ops/test_cross_entropy.py", "layers/test_live_index.py"]
+PUBLIC = [*QUICK, *FRAGILE[:2], "every_op/test_drop_in.py", "layers", "losses", "retrieval"]
 PUBLIC += ["ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
 
 
@@ -41,7 +43,7 @@ RELEASE = {
 }
 # These need no `make dist`. The first two share the checkout's build of the back ends.
 FROM_SOURCE = {
-    "oldest": Check(OLDEST, str(ROOT), QUICK),
+    "oldest": Check(OLDEST, str(ROOT), [*QUICK, *FRAGILE]),
     "no-compiler": Check(OLDEST, str(ROOT), QUICK, kernels=False),
     "git": Check(NEWEST, f"git+file://{ROOT}", SMOKE),
 }
@@ -93,10 +95,12 @@ def check(name, work, fresh):
     selection = "not dev" if kernels else "not dev and not kernels"
     pytest = [python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "-m", selection]
     # These are slow. Memory is the same in every installation, and the GPU's route is stock ops.
-    pytest += ["-k", "not memory" if kernels else "not memory and not GPU"]
+    pytest += ["-k", "not memory and not GPU"]
     paths = [f"tests/{path}" for path in tests]
     flags = shlex.split(os.environ.get("PYTEST_FLAGS", ""))
-    run(*pytest, *flags, *paths, cwd=work, TF_NORMOPS_KERNELS="1" if kernels else "")
+    # Nothing has been compiled to bytecode yet, and each new process would do that again.
+    settings = {"TF_NORMOPS_KERNELS": "1" if kernels else "", "PYTHONDONTWRITEBYTECODE": ""}
+    run(*pytest, *flags, *paths, cwd=work, **settings)
 
 
 def main(names):

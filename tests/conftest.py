@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "4")
 # No test may pass through the stock forms because the library did not load.
 os.environ.setdefault("TF_NORMOPS_KERNELS", "1")
+# NumPy's idle threads would spin on the cores that other tests need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tracing makes many objects, and by default Python keeps searching all of them for cycles.
+gc.set_threshold(100_000)
 ON_GPU = os.environ.get("NORMOPS_TEST_GPU") == "1"
 if ON_GPU:
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # or one worker would take the whole card

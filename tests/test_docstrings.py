@@ -64,9 +64,9 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
         check_gradient_caching(**names)
 
 
-def check_gradient_caching(cached_gradients, towers, weights, users, items, **_):
+def check_gradient_caching(cached_gradients, towers, variables, users, items, **_):
     with tf.GradientTape() as tape:
         losses = tf_normops.losses.info_nce_loss(towers[0](users), towers[1](items))
-    whole = tape.gradient(losses, weights, tf.ones_like(losses) / len(users))
+    whole = tape.gradient(losses, variables, tf.ones_like(losses) / len(users))
     for found, expected in zip(cached_gradients(towers, [users, items], 4), whole, strict=True):
         np.testing.assert_allclose(found, tf.convert_to_tensor(expected), 1e-4, 1e-5)

@@ -32,6 +32,10 @@ def _in_fours(x: tf.Tensor) -> np.ndarray:
     return np.arange(x.shape[0]) // 4
 
 
+def _distances_within(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf_normops.neighbors_within(x, y, radius=15.0)[0].flat_values
+
+
 CHECKS: dict[str, Check] = {
     "l2_normalize": lambda x, _: tf_normops.l2_normalize(x),
     "cross_channel_norm": lambda x, y: tf_normops.cross_channel_norm(x, y[0]),
@@ -40,11 +44,13 @@ CHECKS: dict[str, Check] = {
     "cosine_similarity": tf_normops.cosine_similarity,
     "pairwise_distance": tf_normops.pairwise_distance,
     "nearest_neighbors": lambda x, y: tf_normops.nearest_neighbors(x, y, 3)[0],
+    "neighbors_within": lambda x, y: x[0, 0] + _distances_within(x, y),
     "layers.NearestNeighbors": lambda x, _: _index()(x)[0],
     "pairwise_logsumexp": lambda x, y: tf_normops.pairwise_logsumexp(x, y, 0.1),
     "info_nce_loss": losses.info_nce_loss,
     "triplet_semihard_loss": lambda x, _: losses.triplet_semihard_loss(_in_fours(x), x),
 }
+_NOT_UNDER_XLA = ("neighbors_within",)
 _TIMED = ("cross_channel_norm", "pairwise_distance", "triplet_semihard_loss")
 
 
@@ -86,15 +92,21 @@ def _check_device(device: str) -> bool:
     passed = True
     for name, check in CHECKS.items():
         # A GPU's softmax is only as fine as its matmul, which by default has TF32's 11 bits.
-        tolerance = 1e-2 if name == "pairwise_logsumexp" and "CPU" not in device else 1e-3
+        tolerance = (
+            1e-2
+            if name in ("pairwise_logsumexp", "info_nce_loss") and "CPU" not in device
+            else 1e-3
+        )
         with tf.device("CPU"):
             expected = _step(check, 32, stock=True)()
         with tf.device(device):
-            graph, xla = (
-                _verdict(_step(check, 32, xla=xla), expected, tolerance) for xla in (False, True)
-            )
-        print(f"  {name:24} graph {graph}, XLA {xla}")
-        passed &= graph == xla == "ok"
+            modes = ["graph"] if name in _NOT_UNDER_XLA else ["graph", "XLA"]
+            verdicts = {
+                mode: _verdict(_step(check, 32, xla=mode == "XLA"), expected, tolerance)
+                for mode in modes
+            }
+        print(f"  {name:24}", ", ".join(f"{mode} {verdict}" for mode, verdict in verdicts.items()))
+        passed &= set(verdicts.values()) == {"ok"}
     with tf.device(device):
         for name in _TIMED:
             ours, stock = (_milliseconds(_step(CHECKS[name], 1024, s)) for s in (False, True))

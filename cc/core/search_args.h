@@ -74,7 +74,7 @@ struct SearchArgs : NeighborArgs {
 };
 
 // All keys within `radius`, query after query and each one's best first. `k` is the room in
-// `distances` and `indices` for all of them together. If that is too little, neither is written.
+// `distances` and `indices` for all of them together. What is not used, or too little, is 0.
 struct WithinArgs : SearchArgs {
   const void* radius = nullptr;  // compute; one value
   int64_t max_pairs = 0;

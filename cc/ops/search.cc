@@ -319,7 +319,7 @@ NORMOPS_REGISTER_OP(SearchV2)
     .Attr(kFloatType);
 
 // See WithinArgs in cc/core/search_args.h. The first two outputs have a place for each row of
-// `room`, and only the first `total` of those hold anything.
+// `room`, of which the first `total` are used.
 NORMOPS_REGISTER_OP(NeighborsWithin)
     .Input("queries: T")
     .Input("keys: T")

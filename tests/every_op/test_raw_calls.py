@@ -25,7 +25,18 @@ def raw_calls():
         for op in OPS.values():
             inputs = op.inputs()
             tf.gradients(op.function(*inputs), inputs)
-        for node in tf.compat.v1.get_default_graph().get_operations():
+        # The table has no place for a ragged result, nor for the ops that others have replaced.
+        x, limit = OPS["nearest_neighbors"].inputs()[1], tf.constant(99, tf.int64)
+        RECORDS["Normops>NeighborsWithin"].raw(
+            x, x, x[0, 0] ** 2 + 1, limit, tf.zeros([30, 0], tf.int32), True, "euclidean"
+        )
+        graph = tf.compat.v1.get_default_graph()
+        for node in graph.get_operations():
+            if node.type == "Normops>MiningLossV2":
+                RECORDS["Normops>MiningLoss"].raw(*node.inputs, "hard", "euclidean")
+            if node.type == "Normops>SearchV2" and node.inputs[4].shape[1]:
+                RECORDS["Normops>Search"].raw(*node.inputs[:9], False, "dot")
+        for node in graph.get_operations():
             if node.type.startswith("Normops>"):
                 nodes.setdefault(node.type, node)
         return {name: list(node.inputs) for name, node in nodes.items()}

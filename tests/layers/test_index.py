@@ -96,7 +96,7 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
 )
 def test_every_export(metric, device, tmp_path):
     # Few ids are compared with every key, and more are looked up.
-    index, width = NearestNeighbors(3, metric), 2 if metric == "cosine" else 7
+    index, width = NearestNeighbors(3, metric), 7 if (metric, device) == ("euclidean", "CPU") else 2
     inputs = [
         keras.Input((32,)),
         keras.Input((width,), dtype="int64"),

@@ -308,7 +308,8 @@ def test_k_as_a_tensor(jit_compile, form):
     ("exclude", "error", "message"),
     [
         ([[0]], ValueError, r"exclude has shape \(1, 1\)"),
-        ([0, 1], ValueError, r"exclude has shape \(2,\)"),
+        ([[[0]], [[1]]], ValueError, r"exclude has shape \(2, 1, 1\)"),
+        ([[0, 1], [], [1]], ValueError, r"exclude has shape \(3, None\)"),
         ([[0.5], [1]], TypeError, "exclude has dtype float32"),
         ([[0], [70]], ValueError, "below the number of keys, but holds 70"),
     ],
@@ -375,9 +376,9 @@ def test_an_eager_search_in_several_calls_gives_the_same_bits(monkeypatch, own):
         return distances + tf.cast(indices, tf.float32)
 
     expected = with_gradients(search, [tf.constant(queries)], None)
-    calls, raw = [], library.ops.normops_search
+    calls, raw = [], library.ops.normops_search_v2
     monkeypatch.setattr(
-        library.ops, "normops_search", lambda *a, **k: (calls.append(1), raw(*a, **k))[1]
+        library.ops, "normops_search_v2", lambda *a, **k: (calls.append(1), raw(*a, **k))[1]
     )
     monkeypatch.setattr("tf_normops._ops.nearest_neighbors._WORK_OF_A_CALL", 2**26)
     found = with_gradients(search, [tf.constant(queries)], None)

@@ -1,5 +1,7 @@
 """neighbors_within, and the search for a very large k."""
 
+import functools
+
 import numpy as np
 import pytest
 import reference
@@ -8,17 +10,17 @@ from harness import counter, tensor
 from reference import DTYPES, HARD_KINDS, METRICS, hard_points, normal
 
 from tf_normops import nearest_neighbors, neighbors_within
+from tf_normops._ops.nearest_neighbors import eager_parts
 
 every_metric = pytest.mark.parametrize("metric", [*METRICS, "dot"])
 
 
-def check(found, queries, keys, radius, metric, own=False):
+def check(found, queries, keys, radius, metric):
     truth, sign = reference.pairwise(queries, keys, metric), -1 if metric == "dot" else 1
     beyond, slack = sign * (truth.value - radius), truth.size * truth.tolerance + 1e-37
     for i, (distances, indices) in enumerate(zip(*(part.numpy() for part in found), strict=True)):
-        others = np.arange(len(keys)) != (i if own else -1)
-        assert set(np.flatnonzero(others & (beyond[i] < -slack[i]))) <= set(indices)
-        assert set(indices) <= set(np.flatnonzero(others & (beyond[i] <= slack[i])))
+        assert set(np.flatnonzero(beyond[i] < -slack[i])) <= set(indices)
+        assert set(indices) <= set(np.flatnonzero(beyond[i] <= slack[i]))
         assert (np.abs(distances - truth.value[i, indices]) <= slack[i, indices]).all()
         np.testing.assert_array_equal(np.lexsort([indices, sign * distances]), range(len(indices)))
     assert found[1].flat_values.shape[0] > 0
@@ -38,7 +40,8 @@ def test_against_float64(kind, metric, form):
 def test_near_duplicates_go_through_the_screen():
     x = normal((1500, 32), "float32")
     x, before = np.float32(np.r_[x, x[:700] + 0.01]), counter("screened_tasks")
-    check(neighbors_within(x, radius=0.1), np.float64(x), np.float64(x), 0.1, "euclidean", own=True)
+    expected = [[i + 1500] if i < 700 else [] if i < 1500 else [i - 1500] for i in range(2200)]
+    assert neighbors_within(x, radius=0.1)[1].to_list() == expected
     assert counter("screened_tasks") > before
 
 
@@ -52,6 +55,21 @@ def test_traced_with_sizes_and_radius_unknown(dtype, form):
     assert distances.dtype == dtype and distances.to_list()[1] == [0, 1]
     assert traced(x, 0)[1].to_list() == [[], [3], [], [1], [], []]
     assert traced(x[:0], 1)[1].to_list() == []
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("own", [False, True])
+def test_a_long_eager_search_is_cut_into_calls(own, monkeypatch):
+    x = np.float32(normal((300, 4), "float32"))
+    search = functools.partial(neighbors_within, x, None if own else x, radius=0.7)
+    expected = [part.to_list() for part in search()]
+    total = sum(map(len, expected[1]))
+    monkeypatch.setattr("tf_normops._ops.nearest_neighbors._WORK_OF_A_CALL", 2**19)
+    assert len(eager_parts(tf.constant(x), x, 1)) > 3
+    assert [part.to_list() for part in search(max_pairs=total)] == expected
+    for limit in (total - 1, 3):
+        with pytest.raises(ValueError, match="more than max_pairs"):
+            search(max_pairs=limit)
 
 
 def test_no_keys_and_zero_vectors(form):

@@ -15,7 +15,8 @@ from tf_normops._runtime.op import OPS
 def test_it_passes_and_describes_the_installation():
     output = run_python("import runpy; runpy.run_module('tf_normops', run_name='__main__')")
     assert f"TensorFlow {tf.__version__}" in output and str(tf_normops.build_info()) in output
-    assert output.count("graph ok, XLA ok") == len(_self_check.CHECKS)
+    assert output.count("graph ok, XLA ok") == len(_self_check.CHECKS) - 1
+    assert re.search(r"neighbors_within +graph ok\n", report)
     assert re.search(r"CPU:0, by (kernels|stock forms)", output) and " ms; stock form" in output
 
 
@@ -40,7 +41,8 @@ def test_it_reaches_every_op(monkeypatch):
     _self_check._index.cache_clear()
     for check in _self_check.CHECKS.values():
         _self_check._step(check, 32)
-    assert used == set(OPS)
+    # Only old files hold the ops that others have replaced.
+    assert used == {name for name in OPS if f"{name}V2" not in OPS}
 
 
 @pytest.mark.kernels

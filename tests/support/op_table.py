@@ -12,7 +12,7 @@ from reference import normal
 
 import tf_normops
 from tf_normops import layers, losses
-from tf_normops._arguments import Exclusions, point_matrices
+from tf_normops._arguments import Exclusions, float_tensor, point_matrices
 from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Keys, search
 from tf_normops._tensors import COMPUTE_DTYPES
 
@@ -48,6 +48,11 @@ def _search_with_codes(queries, keys, exclude, ids):
     exclude, ids = (tf.cast(item, tf.int64) for item in (exclude, ids))
     prepared = Keys(keys, tf.constant(4, tf.int64), ids, codes, centre)
     return search(queries, prepared, 2, "euclidean", Exclusions(exclude))[0]
+
+
+def _hard_negatives(stacked, ids):
+    stacked = float_tensor("InfoNCELoss", "y_pred", stacked)
+    return losses.InfoNCELoss(0.5, dtype=COMPUTE_DTYPES[stacked.dtype].name)(ids, stacked)
 
 
 def _above_one(value):
@@ -141,9 +146,7 @@ OPS = {
         batched=(0, 1),
     ),
     "hard negatives of InfoNCE": Op(
-        lambda pairs, ids: losses.InfoNCELoss(0.5, dtype=COMPUTE_DTYPES[pairs.dtype].name)(
-            ids, pairs
-        ),
+        _hard_negatives,
         [(3, 3, 2)],
         0,
         {"ids": [[1, 2], [2, -1], [3, 4]]},

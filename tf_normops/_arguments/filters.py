@@ -28,7 +28,7 @@ def rows_as_tensor(function: str, exclude: Any) -> Any:
         return exclude
     rows = checked_item(function, "exclude", exclude)
     lengths = [len(row) for row in rows]
-    if tf.executing_eagerly():
+    if tf.executing_eagerly() and min(lengths) < max(lengths):
         values = integers(function, "exclude", list(itertools.chain.from_iterable(rows)))
         return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
     # A trace may be bound for XLA or for an export, which take nothing ragged.

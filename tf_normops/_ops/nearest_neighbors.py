@@ -3,7 +3,6 @@
 Its ops have one gradient and one stock form. The plain one has a CUDA kernel too.
 """
 
-import itertools
 import math
 import os
 import sys
@@ -110,17 +109,20 @@ def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Any, metric: str) -> bool:
     """Whether the op that has a CUDA kernel too can do this search, and is the faster way."""
     if metric not in DISTANCES or tf.is_tensor(k) or size_may_depend_on_data(keys):
         return False
-    return _eager_calls(queries, keys, k) == 1 if targets_cpu() else differences_beat_matmuls(keys)
+    return (
+        len(eager_parts(queries, keys, k)) == 1 if targets_cpu() else differences_beat_matmuls(keys)
+    )
 
 
-def _eager_calls(queries: tf.Tensor, keys: Any, k: Any) -> int:
-    """Python notices Ctrl-C only between ops, so a long eager search is cut into so many calls."""
+def eager_parts(queries: tf.Tensor, keys: Any, k: Any) -> list[slice]:
+    """Python notices Ctrl-C only between ops, so a long eager search takes its queries in parts."""
     if not tf.executing_eagerly():
-        return 1
+        return [slice(None)]
     rows, (count, length) = queries.shape[0], keys.shape
     work = rows * (count * (length + 16) + 2**12 * int(k))
     # A call with very few queries would sum in another order, and so change the last bits.
-    return int(max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1))
+    parts = max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1)
+    return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
 
 
 class Keys(NamedTuple):
@@ -174,8 +176,7 @@ def search(
         )
 
     by_query = [queries, dense, spans, no_columns if where is None else where]
-    calls = _eager_calls(queries, points, k) if by_kernel else 1
-    if calls == 1:
+    if not by_kernel or len(parts := eager_parts(queries, points, k)) == 1:
         return call(*by_query, exclude_self=exclude_self)
     # A result that cannot fit must fail now, and not after hours of parts that do.
     rows = len(queries)
@@ -183,11 +184,14 @@ def search(
     if exclude_self:
         own = tf.range(rows, dtype=tf.int64)[:, None]
         by_query[1] = tf.concat([tf.broadcast_to(dense, [rows, dense.shape[1]]), own], 1)
-    parts = [
-        call(*(part[a:b] if len(part) == rows else part for part in by_query), exclude_self=False)
-        for a, b in itertools.pairwise(rows * part // calls for part in range(calls + 1))
+    results = [
+        call(
+            *(given[part] if len(given) == rows else given for given in by_query),
+            exclude_self=False,
+        )
+        for part in parts
     ]
-    return [tf.concat(results, 0) for results in zip(*parts, strict=True)]
+    return [tf.concat(pieces, 0) for pieces in zip(*results, strict=True)]
 
 
 def encode_keys(keys: tf.Tensor, centre: tf.Tensor, metric: str) -> tf.Tensor:

@@ -1,10 +1,11 @@
 """neighbors_within."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._ops.nearest_neighbors import eager_parts
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.metrics import SEARCH_METRICS
@@ -12,7 +13,7 @@ from tf_normops._stock.within import pairs_within
 from tf_normops._tensors import COMPUTE_DTYPES, Tensors, size, with_shape
 
 # The op must be given room for its results. With more than this, it runs again.
-_LIKELY_PAIRS, _LIKELY_PAIRS_OF_A_QUERY = 2**20, 64
+_LIKELY_PAIRS, _LIKELY_PAIRS_OF_A_QUERY = 2**16, 64
 
 
 @unconverted
@@ -60,9 +61,10 @@ def neighbors_within(
     if not 0 <= max_pairs < 2**62:
         raise ValueError(f"{function}: max_pairs is {max_pairs}, but must be from 0 to below 2^62")
 
-    search = _by_kernel if _WITHIN.kernel_can_run() else _by_stock_ops
     limit = tf.constant(max_pairs, tf.int64)
-    distances, indices, lengths, total = search(queries, keys, radius, limit, exclude_self, metric)
+    call = _Call(queries, keys, radius, limit, exclude_self, metric)
+    search = _in_parts if _WITHIN.kernel_can_run() else _by_stock_ops
+    distances, indices, lengths, total = search(call)
     rule = f"more than max_pairs, {max_pairs}, pairs lie within the radius, which is"
     checks.require(total <= limit, rule, radius)
     total = checks.guard(total)
@@ -72,52 +74,65 @@ def neighbors_within(
     return indices.with_flat_values(tf.cast(distances[:total], keys.dtype)), indices
 
 
-def _by_kernel(
-    queries: tf.Tensor,
-    keys: tf.Tensor,
-    radius: tf.Tensor,
-    max_pairs: tf.Tensor,
-    exclude_self: bool,
-    metric: str,
-) -> Tensors:
+class _Call(NamedTuple):
+    """The functions below turn it into the distances, indices, row lengths and total of the op."""
+
+    queries: tf.Tensor
+    keys: tf.Tensor
+    radius: tf.Tensor
+    max_pairs: tf.Tensor
+    exclude_self: bool
+    metric: str
+
+
+def _in_parts(call: _Call) -> Tensors:
+    """A long eager search is cut into several, so that Ctrl-C can stop it."""
+    parts, results, total = eager_parts(call.queries, call.keys, 1), [], 0
+    if len(parts) == 1:
+        return _by_kernel(call)
+    for rows in parts:
+        # A part does not know which keys are its own queries, so it finds those too.
+        queries = call.queries[rows]
+        limit = call.max_pairs - total + len(queries) * call.exclude_self
+        distances, indices, lengths, count = _by_kernel(
+            call._replace(queries=queries, max_pairs=limit, exclude_self=False)
+        )
+        if count > limit:
+            return distances, indices, lengths, call.max_pairs + 1
+        owners = tf.repeat(tf.range(len(queries), dtype=tf.int64), lengths)
+        keep = tf.not_equal(indices[:count], owners + rows.start) | (not call.exclude_self)
+        lengths = tf.math.unsorted_segment_sum(tf.cast(keep, tf.int64), owners, len(queries))
+        results.append([distances[:count][keep], indices[:count][keep], lengths])
+        total += tf.reduce_sum(lengths)
+    return *(tf.concat(pieces, 0) for pieces in zip(*results, strict=True)), total
+
+
+def _by_kernel(call: _Call) -> Tensors:
     def with_room(pairs: tf.Tensor) -> Tensors:
         room = tf.zeros(tf.stack([pairs, 0]), tf.int32)
-        return list(
-            _WITHIN(
-                queries, keys, radius, max_pairs, room, exclude_self=exclude_self, metric=metric
-            )
-        )
+        return list(_WITHIN(*call[:4], room, exclude_self=call.exclude_self, metric=call.metric))
 
-    likely = _LIKELY_PAIRS + _LIKELY_PAIRS_OF_A_QUERY * tf.cast(size(queries), tf.int64)
-    found = with_room(tf.minimum(likely, max_pairs))
+    likely = _LIKELY_PAIRS + _LIKELY_PAIRS_OF_A_QUERY * tf.cast(size(call.queries), tf.int64)
+    found = with_room(tf.minimum(likely, call.max_pairs))
     total = found[-1]
-    results: Tensors = tf.cond(
-        (likely < total) & (total <= max_pairs), lambda: with_room(total), lambda: found
-    )
+    needs_more = (likely < total) & (total <= call.max_pairs)
+    results: Tensors = tf.cond(needs_more, lambda: with_room(total), lambda: found)
     return results
 
 
-def _by_stock_ops(
-    queries: tf.Tensor,
-    keys: tf.Tensor,
-    radius: tf.Tensor,
-    max_pairs: tf.Tensor,
-    exclude_self: bool,
-    metric: str,
-) -> Tensors:
-    distances, rows, indices = pairs_within(queries, keys, radius, max_pairs, exclude_self, metric)
-    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, size(queries))
-    return distances, indices, lengths, tf.minimum(tf.size(rows, tf.int64), max_pairs + 1)
+def _by_stock_ops(call: _Call) -> Tensors:
+    distances, rows, indices = pairs_within(*call)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, size(call.queries))
+    return distances, indices, lengths, tf.minimum(tf.size(rows, tf.int64), call.max_pairs + 1)
 
 
 def _stock(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
     queries, keys, room = (with_shape(inputs[i], [None, None]) for i in (0, 1, 4))
-    *found, lengths, total = _by_stock_ops(
-        queries, keys, inputs[2], inputs[3], exclude_self, metric
-    )
-    fits = total <= tf.minimum(tf.cast(size(room), tf.int64), inputs[3])
+    call = _Call(queries, keys, inputs[2], inputs[3], exclude_self, metric)
+    *found, lengths, total = _by_stock_ops(call)
+    fits = total <= tf.minimum(tf.cast(size(room), tf.int64), call.max_pairs)
     found = [tf.pad(part, [[0, size(room)]])[: size(room)] for part in found]
-    return *found, tf.where(fits, lengths, 0), total
+    return *(tf.where(fits, part, tf.zeros_like(part)) for part in (*found, lengths)), total
 
 
 _WITHIN = Op("NeighborsWithin", ("exclude_self", "metric"), _stock)

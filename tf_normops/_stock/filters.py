@@ -130,18 +130,26 @@ def _are_few(exclude: tf.Tensor | None) -> bool:
     return width is not None and width <= (_FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS)
 
 
+def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+    """Among zeros. Of values that share a place, a runtime may keep any one, or their sum.
+
+    tf.scatter_nd would do, but tf.vectorized_map cannot batch it.
+    """
+    return tf.tensor_scatter_nd_update(tf.zeros(shape, values.dtype), places, values)
+
+
 def _penalties(rows: tf.Tensor, columns: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
     """A matrix with -inf at those of these places that lie inside, and 0 elsewhere."""
     height, width = shape[0], shape[1]
     inside = (rows >= 0) & (rows < tf.cast(height, rows.dtype))
     inside &= (columns >= 0) & (columns < tf.cast(width, columns.dtype))
-    # The others go to an extra row. All values are the same, since ONNX would not add them up.
+    # The others go to an extra row.
     rows, columns = (
         tf.where(inside, tf.cast(rows, tf.int32), height),
         tf.where(inside, tf.cast(columns, tf.int32), 0),
     )
     values = tf.fill([size(rows)], tf.constant(-math.inf, dtype))
-    return tf.scatter_nd(tf.stack([rows, columns], 1), values, [height + 1, width])[:height]
+    return _scattered(tf.stack([rows, columns], 1), values, [height + 1, width])[:height]
 
 
 def _first_keys(
@@ -157,7 +165,7 @@ def _first_keys(
     slots = 4 * size(ids) + 1
     places = tf.cast(tf.maximum(together, 0) % tf.cast(slots, tf.int64), tf.int32)
     own = tf.where(eligible, places[: size(ids)], slots)
-    table = tf.scatter_nd(tf.expand_dims(own, 1), tf.where(eligible, keys + 1, 0), [slots + 1])
+    table = _scattered(tf.expand_dims(own, 1), tf.where(eligible, keys + 1, 0), [slots + 1])
     found = tf.gather(table, places) - 1
 
     def by_table() -> tf.Tensor:
@@ -181,5 +189,5 @@ def _firsts_by_sorting(ids: tf.Tensor) -> tf.Tensor:
     starts_run = tf.cast(tf.not_equal(ordered[1:], ordered[:-1]), tf.int32)
     starts_run = tf.pad(starts_run, [[1, 0]], constant_values=1)
     runs = tf.cumsum(starts_run)  # from 1, which leaves place 0 for all that start none
-    fronts = tf.scatter_nd(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
-    return tf.scatter_nd(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])
+    fronts = _scattered(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
+    return _scattered(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])

@@ -95,7 +95,7 @@ def angular_margin(
     embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor, margin: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     centers, own = with_rows(centers, labels)
-    unit, own = directions(embeddings), directions(own)
+    unit, own = tf.unstack(directions(tf.stack([embeddings, own])))
     cosine = tf.reduce_sum(unit * own, 1)
     # Near 0 and π, 1 - cos² has lost its digits. What the embedding has across its centre has not.
     across = tf.reduce_sum(tf.square(unit - cosine[:, None] * own), 1)

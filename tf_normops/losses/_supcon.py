@@ -54,8 +54,9 @@ def supcon_loss(
     weights *= tf.cast(anchors, unit.dtype)
     row = tf.cast(tf.range(size(labels)), tf.int64)
     bias = tf.where(present, tf.zeros([], unit.dtype), -math.inf)
-    softmax = Softmax(unit, unit, scale, bias, row, row, weights, False, hints)
-    positives = scale * tf.reduce_sum(unit * classes.mean_of_positives(unit, mask), 1)
+    scaled = unit * scale
+    softmax = Softmax(scaled, unit, tf.ones([], unit.dtype), bias, row, row, weights, False, hints)
+    positives = tf.reduce_sum(scaled * classes.mean_of_positives(unit, mask), 1)
     total = tf.reduce_sum(weighted_logsumexps(softmax) - weights * positives)
     count = tf.reduce_sum(tf.cast(anchors, total.dtype))
     return as_function_result(total / tf.maximum(count, 1))

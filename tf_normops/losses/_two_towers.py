@@ -29,8 +29,8 @@ def losses_and_mean(function: str, towers: Towers, options: Options) -> tuple[tf
     """Each query's weighted loss, and their sum over the number of present queries."""
     weights = _weights(function, towers)
     losses = info_nce(function, towers.queries, _flat(function, towers, weights), weights, options)
-    present = tf.ones_like(losses) if weights is None else tf.not_equal(weights, 0)
-    sums = tf.stack([[tf.reduce_sum(losses), tf.reduce_sum(tf.cast(present, losses.dtype))]])
+    present = size(towers.queries) if weights is None else tf.math.count_nonzero(weights)
+    sums = tf.stack([[tf.reduce_sum(losses), tf.cast(present, losses.dtype)]])
     total, count = tf.unstack(
         tf.reduce_sum(gathered([sums])[0] if options.across_replicas else sums, 0)
     )

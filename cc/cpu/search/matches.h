@@ -38,6 +38,8 @@ class Matches {
   void Present() {
     *args_.total = total_ > args_.max_pairs ? args_.max_pairs + 1 : total_;
     std::fill_n(args_.row_lengths, args_.x_rows, 0);
+    std::fill_n(static_cast<F*>(args_.distances), args_.k, 0);
+    std::fill_n(args_.indices, args_.k, 0);
     if (total_ > std::min(args_.k, args_.max_pairs)) return;
     std::sort(all_.begin(), all_.end(), [](const Match& a, const Match& b) {
       return std::tie(a.query, a.distance, a.key) < std::tie(b.query, b.distance, b.key);
