@@ -63,8 +63,8 @@ def contrastive(similar: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.where(similar > 0, distances, tf.nn.relu(1 - distances)) ** 2
 
 
-def top_products(queries: tf.Tensor, keys: tf.Tensor, k: int = 10) -> tf.Tensor:
-    return tf.math.top_k(tf.matmul(queries, keys, transpose_b=True), k).indices
+def top_products(queries: tf.Tensor, keys: tf.Tensor, k: int = 10) -> tuple[tf.Tensor, ...]:
+    return tuple(tf.math.top_k(tf.matmul(queries, keys, transpose_b=True), k))
 
 
 def with_gradients(loss: Callable[..., tf.Tensor]) -> Callable[..., list[tf.Tensor]]:

@@ -16,7 +16,7 @@ def test_it_passes_and_describes_the_installation():
     output = run_python("import runpy; runpy.run_module('tf_normops', run_name='__main__')")
     assert f"TensorFlow {tf.__version__}" in output and str(tf_normops.build_info()) in output
     assert output.count("graph ok, XLA ok") == len(_self_check.CHECKS) - 1
-    assert re.search(r"neighbors_within +graph ok\n", report)
+    assert re.search(r"neighbors_within +graph ok\n", output)
     assert re.search(r"CPU:0, by (kernels|stock forms)", output) and " ms; stock form" in output
 
 

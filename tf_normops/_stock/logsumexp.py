@@ -98,12 +98,11 @@ def _padded(pairs: Pairs) -> Pairs:
     ]
     pairs = Pairs(*parts)
     # A GPU's matmuls tile a multiple of 256. Padding here is merged with whatever makes y, where
-    # XLA's own would copy y and the logits.
+    # XLA's own would copy y and the logits. y itself is padded later, so that its gradient is not.
     missing = -(pairs.y.shape[0] or 0) % 256
     if not missing or targets_cpu() or not tracing_for_xla():
         return pairs
     return pairs._replace(
-        y=tf.pad(pairs.y, [[0, missing], [0, 0]]),
         bias=tf.pad(pairs.bias, [[0, missing]], constant_values=-math.inf),
         y_ids=tf.pad(pairs.y_ids, [[0, missing]]),
     )
@@ -133,7 +132,10 @@ class _InBlocks:
         return logs if pairs.row_mask is not None else [*logs, tf.zeros([0], self._dtype)]
 
     def _operands(self) -> Tensors:
-        return [tf.cast(side, self._matmul_dtype) for side in self._pairs[:2]]
+        x, y, bias = self._pairs[:3]
+        if missing := (bias.shape[0] or 0) - (y.shape[0] or bias.shape[0] or 0):
+            y = tf.pad(y, [[0, missing], [0, 0]])
+        return [tf.cast(side, self._matmul_dtype) for side in (x, y)]
 
     def _in_columns(self, logits: tf.Tensor, block: Block) -> tf.Tensor:
         mask = block.fill_repeats(block.take(self._pairs.row_mask), False)
@@ -179,6 +181,7 @@ class _InBlocks:
                 weights += tf.exp(self._in_columns(logits, block) - self._peaks[1]) * dtotals[1]
             weights = tf.cast(weights, self._matmul_dtype)
             dx, dy = weights @ y, tf.matmul(weights, rows, transpose_a=True)
+            dy = dy if y.shape[0] == pairs.y.shape[0] else dy[: pairs.y.shape[0]]
             sums = [tf.cast(dy, self._dtype), dbias]
             if before:
                 sums = [old + new for old, new in zip(before, sums, strict=True)]

@@ -137,14 +137,16 @@ class TripletLoss:
 
         Mining passes over a point that is not finite, which must still show in the loss.
         """
-        # An absent sample may hold anything, and must not spoil the others' gradients.
-        x = tf.where(self._present[:, None], x, 1)
+        # An absent sample may hold anything, and must not spoil the others' gradients. It is
+        # blanked on each side apart, and not for choosing, since XLA then needs no kernel for it.
+        given, x = x, tf.where(self._present[:, None], x, 1)
         with unrecorded():
-            chosen = self._chosen(tf.stop_gradient(x), choose)
+            chosen = self._chosen(tf.stop_gradient(given), choose)
             spoiled = tf.where(
                 tf.reduce_all(tf.abs(x) < math.inf, 1), tf.ones([], x.dtype), math.nan
             )
-        distances = between_rows(x[:, None], take_rows(x, chosen), self._metric)
+        others = tf.where(tf.gather(self._present, chosen)[..., None], take_rows(given, chosen), 1)
+        distances = between_rows(x[:, None], others, self._metric)
         return [*tf.split(distances, [slots, slots], 1), spoiled]
 
     def _chosen(self, x: tf.Tensor, choose: Choose) -> tf.Tensor:
@@ -171,8 +173,8 @@ class TripletLoss:
             x, lengths = direction_and_length(x)
             zero = tf.cast(lengths <= 0, x.dtype)
         # The centre is a sample, so that whole numbers stay exact and keep their ties.
-        first = tf.math.top_k(tf.cast(self._present, tf.float32), least(size(x), 1)).indices
-        x -= tf.gather(x, first)
+        first = tf.reduce_min(tf.where(self._present, tf.range(size(x)), size(x) - 1))
+        x -= tf.gather(x, tf.fill([least(size(x), 1)], first))
         squares = tf.reduce_sum(x * x, 1, keepdims=True) + zero
         in_tf32 = x.dtype == tf.float32 and not targets_cpu()
         products = split_matmul(x, x) if in_tf32 else tf.matmul(x, x, transpose_b=True)
