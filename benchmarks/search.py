@@ -89,7 +89,7 @@ def approximate(table: Table, name: str, points: np.ndarray) -> None:
         index.add(keys)
         seconds = time.perf_counter() - start
         for effort in np.unique(np.geomspace(4, 2048, 40).astype(int)):
-            faiss.ParameterSpace().set_index_parameter(index, knob, effort)
+            faiss.ParameterSpace().set_index_parameter(index, knob, float(effort))
             recall = (index.search(queries, 10)[1][:, :, None] == exact[:, None]).any(2).mean()
             if recall >= 0.99:
                 break

@@ -6,7 +6,7 @@ Each function takes the name of the public function first, to begin its errors w
 from tf_normops._arguments.broadcast import broadcast_except
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.filters import Exclusions, exclusions, rows_as_tensor, where
-from tf_normops._arguments.indices import comparable_ids, integers
+from tf_normops._arguments.indices import comparable_ids, integer_array, integers
 from tf_normops._arguments.options import (
     EPSILON_MODES,
     axes,
@@ -50,6 +50,7 @@ __all__ = [
     "float_pair",
     "float_tensor",
     "integer",
+    "integer_array",
     "integers",
     "is_variable",
     "one_for_each",

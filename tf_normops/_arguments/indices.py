@@ -1,5 +1,6 @@
 """Indices and ids, which TensorFlow's own conversion would round or wrap without a word."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,18 @@ def integers(function: str, argument: str, value: Any) -> tf.Tensor:
             value >= 0 if known is None else known < 2**63, f"{argument} {_TOO_LARGE}", given
         )
     return checks.guard(value)
+
+
+def integer_array(function: str, argument: str, value: Any) -> np.ndarray:
+    """The same in NumPy, for an eager call. Plain integers need no op, which would take longer."""
+    if isinstance(value, list | tuple):
+        value = checked_item(function, argument, value)
+        with contextlib.suppress(
+            ValueError
+        ):  # for rows of different lengths, which `integers` names
+            value = array if (array := np.asarray(value)).dtype == np.int64 else value
+    is_plain = isinstance(value, np.ndarray) and value.dtype.kind == "i"
+    return np.array(value if is_plain else integers(function, argument, value), np.int64)
 
 
 def comparable_ids(function: str, argument: str, value: Any) -> tf.Tensor:

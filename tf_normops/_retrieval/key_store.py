@@ -108,18 +108,21 @@ class KeyStore:
             table.attributes,
         )
 
+    def _count(self) -> list[int]:
+        return list(array_view(self.variables.count.value()).tolist())
+
     @property
     def size(self) -> int:
-        return int(self.variables.count.numpy()[1])
+        return self._count()[1]
 
     @property
     def ever_added(self) -> int:
-        return int(self.variables.count.numpy()[2])
+        return self._count()[2]
 
     @property
     def attribute_count(self) -> int | None:
         """None until the first change has fixed it."""
-        _, _, ever_added, count = self.variables.count.numpy().tolist()
+        _, _, ever_added, count = self._count()
         return int(count) if count or ever_added else None
 
     def contents(self) -> tuple[Rows, int]:

@@ -111,7 +111,7 @@ class NearestNeighbors(HasOptionalVariables, Layer):
 
     def remove(self, ids: Any) -> int:
         """Removes every key that has one of these ids, and returns how many there were."""
-        ids = arguments.integers(self._require_eager("remove"), "ids", ids).numpy().ravel()
+        ids = arguments.integer_array(self._require_eager("remove"), "ids", ids).ravel()
         return self._store.change(None, ids) if self.built else 0
 
     def reset(self) -> None:
@@ -224,13 +224,12 @@ class NearestNeighbors(HasOptionalVariables, Layer):
 
 def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Shape]) -> np.ndarray:
     """Integers from 0, in one of these shapes."""
-    tensor = arguments.integers(function, argument, value)
-    if not any(map(tensor.shape.is_compatible_with, shapes)):
+    array = arguments.integer_array(function, argument, value)
+    if not any(map(tf.TensorShape(array.shape).is_compatible_with, shapes)):
         raise ValueError(
-            f"{function}: {argument} has shape {tensor.shape}, but must have shape {shapes[0]}, "
+            f"{function}: {argument} has shape {array.shape}, but must have shape {shapes[0]}, "
             "with a row for each key"
         )
-    array: np.ndarray = tensor.numpy()
     if array.min(initial=0) < 0:
         raise ValueError(f"{function}: {argument} holds {array.min()}, but must not be negative")
     return array
