@@ -1,12 +1,13 @@
 """The mining losses with their gradients, beside batch-hard under XLA and their peers."""
 
-from functools import partial
+from functools import cache, partial
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tf_normops
+from benchmarks.common import real_data
 from benchmarks.common.steps import MEMORY_SHOWS, peak_growth, tf_step, torch_step
 from benchmarks.common.table import Table, check_agreement, chosen
 from benchmarks.common.timing import Runner
@@ -21,11 +22,25 @@ LOSSES = {
 XLA, PML = "XLA batch-hard", "pytorch-metric-learning"
 
 
+@cache
+def embedded_images() -> tuple[np.ndarray, np.ndarray]:
+    pixels, labels = real_data.labelled_images()
+    return real_data.principal_components(pixels, 128), labels
+
+
 def unit_points(rows: int, collapsed: bool = False) -> np.ndarray:
     """Spread out, or all within about 0.001 of one point, as when training collapses."""
-    x = np.random.default_rng(0).standard_normal((rows, 128), np.float32)
+    x = embedded_images()[0][:rows]
     x = x[:1] + x / 1000 if collapsed else x
     return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def labels_of(rows: int, kind: str) -> np.ndarray:
+    """The images' own ten classes, those merged into two, or those split into fours."""
+    labels = embedded_images()[1][:rows]
+    if "classes" in kind:
+        return labels % int(kind.split()[0])
+    return labels.argsort(kind="stable").argsort() // 4
 
 
 def peer(name: str, labels: np.ndarray, x: np.ndarray) -> Runner:
@@ -52,12 +67,7 @@ def speed() -> None:
     table = Table("Loss and gradient at D = 128", XLA, PML)
     for rows in (256, 1024, 4096):
         for kind in ("spread", "collapsed", "10 classes", "2 classes"):
-            labels = (
-                np.arange(rows) % int(kind.split()[0])
-                if "classes" in kind
-                else np.arange(rows) // 4
-            )
-            x = unit_points(rows, kind == "collapsed")
+            labels, x = labels_of(rows, kind), unit_points(rows, kind == "collapsed")
             plain = tf_step(batch_hard, labels, x, jit_compile=True)
             for name, loss in LOSSES.items():
                 if chosen(case := f"{name}, B = {rows}, {kind}"):
@@ -66,9 +76,8 @@ def speed() -> None:
                         XLA: plain,
                         PML: peer(name, labels, x),
                     }
-                    if (
-                        name == "hard" and kind != "collapsed"
-                    ):  # where the peers' distances are noise
+                    # Among collapsed points, the peers' distances are noise.
+                    if name == "hard" and kind != "collapsed":
                         check_agreement(runners, 0.05)
                     table.add(case, runners, 5)
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import tf_normops
-from benchmarks.common.real_data import glosses, images
+from benchmarks.common.real_data import glosses, images, principal_components
 from benchmarks.common.table import Table, chosen
 from benchmarks.common.timing import THREADS, Runner
 
@@ -48,11 +48,6 @@ def searches(keys: np.ndarray) -> dict[str, Callable[[keras.KerasTensor], keras.
     return {"ours": lambda x: index(x)[1]} | {
         n: keras.layers.Lambda(f, (K,)) for n, f in functions.items()
     }
-
-
-def principal_components(points: np.ndarray, count: int) -> np.ndarray:
-    centred = points - points.mean(0)
-    return centred @ np.linalg.eigh(centred.T @ centred)[1][:, -count:]
 
 
 def main() -> None:

@@ -14,10 +14,18 @@ ENCODER = "Xenova/all-MiniLM-L6-v2"
 CACHE = Path(__file__).parents[2] / "build/glosses.npy"
 
 
+def labelled_images() -> tuple[np.ndarray, np.ndarray]:
+    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    return fashion_mnist(folder, "train")
+
+
 def images() -> np.ndarray:
-    return fashion_mnist(
-        Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")), "train"
-    )[0]
+    return labelled_images()[0]
+
+
+def principal_components(points: np.ndarray, count: int) -> np.ndarray:
+    centred = points - points.mean(0)
+    return centred @ np.linalg.eigh(centred.T @ centred)[1][:, -count:]
 
 
 def _embed(texts: list[str]) -> np.ndarray:
@@ -30,10 +38,8 @@ def _embed(texts: list[str]) -> np.ndarray:
     tokenizer.no_padding()
     session = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"))
     encoded = [item.ids for item in tokenizer.encode_batch(texts)]
-    lengths, points = (
-        np.array([len(ids) for ids in encoded]),
-        np.empty((len(texts), 384), np.float32),
-    )
+    lengths = np.array([len(ids) for ids in encoded])
+    points = np.empty((len(texts), 384), np.float32)
     for length in set(lengths):  # so that nothing is padded
         rows = np.flatnonzero(lengths == length)
         for batch in np.array_split(rows, len(rows) // 64 + 1):

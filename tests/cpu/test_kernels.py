@@ -141,27 +141,22 @@ def digest():
     ]:
         x, dy = normal(shape, "float32"), normal(shape, "float32", 1)
         points = x.ravel()[: 20 * 9000].reshape(-1, 20).astype(np.float32)
+        nearest = tf_normops.nearest_neighbors(points[:2].round(), points.round(), 3)[1]
+        cosines = tf_normops.cosine_similarity(tensor(x, "float32"), tensor(dy, "float32"), 1)
         for results in (
             run_cross_channel(x, normal(shape[1], "float32"), dy, "float32", 1),
             run_cross_channel(with_outliers(x, "float32"), 2.0, dy, "float32", 1, 0.0),
             {"all": tf_normops.pairwise_distance(points[:70], points).numpy()},
-            {
-                "nearest": tf_normops.nearest_neighbors(points[:2].round(), points.round(), 3)[
-                    1
-                ].numpy()
-            },
-            {
-                "cosine": tf_normops.cosine_similarity(
-                    tensor(x, "float32"), tensor(dy, "float32"), 1
-                ).numpy()
-            },
+            {"nearest": nearest.numpy(), "cosine": cosines.numpy()},
             run_distance(x, dy[:1], dy[:, :1, 0], "float32"),
         ):
             for result in results.values():
                 bits.update(result.tobytes())
-    points, labels = tensor(normal((700, 40), "float32"), "float32"), np.arange(700) % 9
-    for loss in (tf_normops.losses.triplet_semihard_loss, tf_normops.losses.lifted_struct_loss):
-        for result in with_gradients(lambda x, loss=loss: loss(labels, x), [points], None):
+    points = tensor(normal((700, 40), "float32"), "float32")
+    semihard, lifted = tf_normops.losses.triplet_semihard_loss, tf_normops.losses.lifted_struct_loss
+    for loss, classes in [(semihard, 2), (semihard, 9), (lifted, 9)]:
+        of_points = functools.partial(loss, np.arange(700) % classes)
+        for result in with_gradients(of_points, [points], None):
             bits.update(result.tobytes())
     keys = tensor(normal((9000, 40), "float32", 1), "float32")
     both_ways = functools.partial(tf_normops.losses.info_nce_loss, symmetric=True)

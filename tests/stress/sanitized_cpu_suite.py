@@ -65,6 +65,19 @@ def test_mining(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("edges", ["many", "fewer than expected", "more than expected"])
+def test_mining_in_several_rounds(edges, dtype):
+    """The first sample's class sets what is expected, and each round then corrects that."""
+    rng = generator(dtype)
+    x, labels = rng.integers(-30, 30, (1301, 17)) / 64, rng.integers(2, size=1301)
+    if edges == "fewer than expected":
+        x[:, 0] += 2 * labels
+    if edges == "more than expected":
+        labels[0] = 2
+    check_mining(x, labels, rng.integers(1, 3, size=len(x)), dtype, "semihard")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logsumexp(dtype):
     rng = generator(dtype)
     for _ in range(80 if FULL else 15):

@@ -171,12 +171,17 @@ class AnchorRows {
   int64_t first_ = 0;
 };
 
+// The rows of a task: a whole block, unless that would leave a thread without work.
+inline int64_t BlockRows(Range rows, int threads) {
+  return std::clamp<int64_t>(rows.size() / threads / kTileRows * kTileRows, kTileRows,
+                             kBlockAnchors);
+}
+
 // Each thread calls make_worker() once, and Run(block) on the result for its blocks of anchors. No
 // result may depend on where the blocks begin.
 template <class Metric, class MakeWorker>
 void ForEachAnchorBlock(const MiningBatch<Metric>& batch, Range anchors, MakeWorker make_worker) {
-  const int64_t size = std::clamp<int64_t>(anchors.size() / batch.threads / kTileRows * kTileRows,
-                                           kTileRows, kBlockAnchors);
+  const int64_t size = BlockRows(anchors, batch.threads);
   RunWorkers(batch.pool, batch.threads, CeilDiv(anchors.size(), size),
              [&](TaskQueue& queue) HWY_ATTR {
                auto worker = make_worker();

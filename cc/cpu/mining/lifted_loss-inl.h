@@ -159,11 +159,10 @@ class LiftedLoss {
       pulls.resize(anchors.size() * length);
       const PullBlock<F> block{batch.points.row(anchors.begin),
                                batch.points.row(0),
-                               rows.row(anchors.begin),
+                               {rows.row(anchors.begin), rows.stride(), 1},
                                anchors.size(),
                                batch.size,
                                length,
-                               rows.stride(),
                                pulls.data()};
       for (int64_t column = 0; column < length; column += kPullColumns) puller->Run(block, column);
       for (int64_t i = 0; i < anchors.size(); ++i) {

@@ -33,9 +33,7 @@ class TripletLoss {
     const auto most_edges = [&](int64_t anchor) {
       return Rule::MostUsed(batch_.classes.class_of[anchor].size() - 1);
     };
-    for (Range round; (round = edges_->StartRound(most_edges)).size() > 0; edges_->FinishRound()) {
-      mine(round);
-    }
+    edges_->Run(mine, most_edges);
   }
 
  private:
@@ -67,7 +65,7 @@ class TripletLoss {
         const double scale = batch_.weight(anchor) / loss_.count_;
         batch_.terms[anchor] = terms.sum / loss_.count_;
         batch_.margin_slopes[anchor] = terms.margin_slope * scale;
-        if (!loss_.edges_ || terms.sum == 0) continue;
+        if (!loss_.edges_) continue;
         F* const row = rows_.row(anchor);
         for (int64_t i = 0; i < positives; ++i) row[samples[i]] = distances[i];
         loss_.edges_->Take(anchor, row, slopes_.data(), scale, working_.data());

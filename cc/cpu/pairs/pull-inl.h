@@ -12,6 +12,7 @@
 #include <cassert>
 
 #include "cc/cpu/base/simd-inl.h"
+#include "cc/cpu/base/strided_matrix.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -22,8 +23,9 @@ constexpr int64_t kPullRows = 48, kPullColumns = 128;
 // Up to kPullRows points x, and all points y. Points are `length` apart.
 template <class F>
 struct PullBlock {
-  const F *x, *y, *weights;
-  int64_t x_rows, y_rows, length, weights_stride;
+  const F *x, *y;
+  StridedMatrix<F> weights;
+  int64_t x_rows, y_rows, length;
   F* out;  // like x
 };
 
@@ -47,6 +49,7 @@ class Puller {
                       [&](auto at, int64_t c) HWY_ATTR { Store(at.Load(from), to[i] + c); });
       }
     };
+    const int64_t step = block.weights.column_step;
     copy(block.x, rows, x_);
     for (auto& row_totals : totals_) {
       for (DoubleSum<F>& total : row_totals) total.Clear();
@@ -57,9 +60,10 @@ class Puller {
       for (int64_t r = 0; r < rows; r += kRows) {
         const F* weights[kRows];
         for (int i = 0; i < kRows; ++i) {
-          weights[i] = block.weights + std::min(r + i, rows - 1) * block.weights_stride + key;
+          weights[i] =
+              block.weights.data + std::min(r + i, rows - 1) * block.weights.row_step + key * step;
         }
-        for (int64_t c = 0; c < columns; c += 2 * L) AddTile(weights, keys, r, c);
+        for (int64_t c = 0; c < columns; c += 2 * L) AddTile(weights, step, keys, r, c);
       }
     }
     for (int64_t r = 0; r < rows; ++r) {
@@ -70,19 +74,21 @@ class Puller {
   }
 
  private:
-  HWY_INLINE void AddTile(const F* const* weights, int64_t keys, int64_t row, int64_t column) {
+  HWY_INLINE void AddTile(const F* const* weights, int64_t step, int64_t keys, int64_t row,
+                          int64_t column) {
     auto sums = Vecs<F, 2 * kRows>::Zero(), x = sums;
     HWY_UNROLL(12)
     for (int i = 0; i < 2 * kRows; ++i) {
       x[i] = Load(&x_[row + i / 2][column + i % 2 * L]);
       // The next chain's weights: there are too many rows of them for the hardware to follow.
-      Prefetch(weights[i / 2], kChainLength + (column + i % 2 * L) * kChainLength / kPullColumns);
+      Prefetch(weights[i / 2],
+               (kChainLength + (column + i % 2 * L) * kChainLength / kPullColumns) * step);
     }
     for (int64_t key = 0; key < keys; ++key) {
       HWY_UNROLL(12)
       for (int i = 0; i < 2 * kRows; ++i) {
         const Vec<F> difference = hn::Sub(x[i], Load(&y_[key][column + i % 2 * L]));
-        sums[i] = hn::MulAdd(hn::Set(Tag<F>(), weights[i / 2][key]), difference, sums[i]);
+        sums[i] = hn::MulAdd(hn::Set(Tag<F>(), weights[i / 2][key * step]), difference, sums[i]);
       }
     }
     HWY_UNROLL(12)

@@ -32,12 +32,15 @@ void PullIn(const PullArgs& args, const ThreadPool& pool) {
       const int64_t batch = block / down, row = block % down * kPullRows;
       const int64_t first = batch * args.x_rows + row;
       const Range keys{args.y_rows * part / parts, args.y_rows * (part + 1) / parts};
-      puller->Run({static_cast<const F*>(args.x) + first * args.length,
-                   static_cast<const F*>(args.y) + (batch * args.y_rows + keys.begin) * args.length,
-                   static_cast<const F*>(args.weights) + first * args.y_rows + keys.begin,
-                   std::min(kPullRows, args.x_rows - row), keys.size(), args.length, args.y_rows,
-                   (part == 0 ? out : &later_parts[(part - 1) * size]) + first * args.length},
-                  queue.front() % across * kPullColumns);
+      puller->Run(
+          {static_cast<const F*>(args.x) + first * args.length,
+           static_cast<const F*>(args.y) + (batch * args.y_rows + keys.begin) * args.length,
+           {static_cast<const F*>(args.weights) + first * args.y_rows + keys.begin, args.y_rows, 1},
+           std::min(kPullRows, args.x_rows - row),
+           keys.size(),
+           args.length,
+           (part == 0 ? out : &later_parts[(part - 1) * size]) + first * args.length},
+          queue.front() % across * kPullColumns);
     }
   });
   for (int64_t part = 1; part < parts; ++part) {

@@ -4,14 +4,9 @@
 
 #include <cstdint>
 
-namespace normops::cpu {
+#include "cc/cpu/base/strided_matrix.h"
 
-// A matrix that may be read either way round.
-template <class F>
-struct StridedMatrix {
-  const F* data;
-  int64_t row_step, column_step;
-};
+namespace normops::cpu {
 
 // out = left x strip, plus what it was if `add`. A *strip* is a few SIMD vectors wide and
 // contiguous, so that it stays in the first-level cache while all rows of `left` pass over it.
