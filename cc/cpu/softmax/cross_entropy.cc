@@ -221,9 +221,8 @@ void ScaleGradients(const CrossEntropyGradArgs& args, const CrossEntropyGradient
 template <class T>
 void CrossEntropyGradIn(const CrossEntropyGradArgs& args, const ThreadPool& pool) {
   using F = Compute<T>;
-  const F *const weights = static_cast<const F*>(args.weights), *const dlosses =
-                                                                    static_cast<const F*>(
-                                                                        args.dlosses);
+  const F* const weights = static_cast<const F*>(args.weights);
+  const F* const dlosses = static_cast<const F*>(args.dlosses);
   const F* unweighted_losses = static_cast<const F*>(args.saved.dweights);
   const std::optional<F> shared = SharedGradient<F>(args);
   if (shared && !std::isnan(*static_cast<const F*>(args.saved.dscale))) {

@@ -68,6 +68,7 @@ class PointGradients {
         queries_[slot].Load(logits_.queries.Rows(piece, copy));
       });
     }
+    if (dy_ && block + 1 == grid_.blocks()) right_queries_ = RightQueries(rights_, logits_.pairs);
     const Job<Pass> job{*this, pass};
     grid_.ForEachSquare<Worker<Source>>(block, job);
     if (!dx_) return;
@@ -76,9 +77,8 @@ class PointGradients {
 
   // After the last block. Each output is optional, and dscale needs dx.
   void Finish(F* dbias, F* dscale) {
-    if (dy_) {
-      const RightQueries rights(rights_, logits_.pairs);
-      grid_.ForEachPiece(keys_, [&](Range piece) HWY_ATTR { FinishDy(piece, rights); });
+    if (dy_ && grid_.bands() > 1) {
+      grid_.ForEachPiece(keys_, [&](Range piece) HWY_ATTR { FinishDy(piece); });
     }
     for (int64_t key = 0; dbias && key < keys_; ++key) {
       dbias[key] = 0;
@@ -117,6 +117,10 @@ class PointGradients {
         left_.Load(weights);
         sums_.queries_[square.slot].Multiply(left_, !grid.StartsBand(square),
                                              sums_.DyPart(square.band, square.keys), sums_.length_);
+        // With a single band, as for a table of many classes, that spares a pass over memory.
+        if (grid.bands() == 1 && square.queries.end == logits_.pairs.x_rows) {
+          sums_.FinishDy(square.keys);
+        }
       }
       if (sums_.dx_) {
         if (square.keys.begin != first_key_) keys_.Load(logits_.keys.Rows(square.keys, copy_));
@@ -160,6 +164,7 @@ class PointGradients {
 
   // For each key, a linked list of the queries that it is right for. It ends with -1.
   struct RightQueries {
+    RightQueries() = default;
     RightQueries(const RightPair<F>* rights, const SoftmaxPairs& pairs)
         : first(pairs.y_rows, -1), next(pairs.x_rows) {
       for (int64_t query = 0; rights != nullptr && query < pairs.x_rows; ++query) {
@@ -204,7 +209,7 @@ class PointGradients {
     dscale_parts_[piece.begin / kSide] = dscale;
   }
 
-  HWY_NOINLINE void FinishDy(Range piece, const RightQueries& rights) {
+  HWY_NOINLINE void FinishDy(Range piece) {
     F* gradient = DyPart(0, piece);
     for (int64_t band = 1; band < grid_.bands(); ++band) {
       AddMultiple(DyPart(band, piece), 1, piece.size() * length_, gradient);
@@ -212,7 +217,7 @@ class PointGradients {
     Scratch<F> copy, query_copy;
     const F* row = logits_.keys.Rows(piece, copy).data;
     for (int64_t key = piece.begin; key < piece.end; ++key, row += length_, gradient += length_) {
-      for (int64_t i = rights.first[key]; i >= 0; i = rights.next[i]) {
+      for (int64_t i = right_queries_.first[key]; i >= 0; i = right_queries_.next[i]) {
         AddMultiple(logits_.queries.Rows({i, i + 1}, query_copy).data, rights_[i].weight, length_,
                     gradient);
       }
@@ -225,6 +230,7 @@ class PointGradients {
   const int64_t length_, keys_, block_queries_;
   F *const dx_, *const dy_;
   const RightPair<F>* const rights_;
+  RightQueries right_queries_;
   std::vector<RightOperand<F>> queries_;  // for each slot
   Scratch<F> dx_parts_, dy_parts_;
   std::vector<F> dbias_parts_;
