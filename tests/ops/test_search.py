@@ -286,6 +286,25 @@ def test_many_exclusions_among_screened_keys(form):
     )
 
 
+@pytest.mark.parametrize("largest", [63, 64, 511, 512, 999])
+def test_excluded_indices_at_the_end_of_a_bitmap(largest, form):
+    """Five of them get eight words, which hold a bit for each index below 512."""
+    keys, exclude = np.arange(1000.0)[:, None], [[0, largest, largest - 1, -1, largest]] * 2
+    found = nearest_neighbors(np.array([[largest - 0.6], [-1]]), keys, 1, exclude=exclude)[1]
+    np.testing.assert_array_equal(found, [[largest - 2], [1]])
+
+
+def test_many_exclusions_can_be_vectorized(form):
+    queries, keys = points("ordinary", 3, 100, 8, 0)
+    nearest = nearest_neighbors(queries, keys, 21)[1]
+    found = tf.vectorized_map(
+        lambda exclude: nearest_neighbors(queries, keys, 1, exclude=exclude)[1],
+        tf.stack([nearest[:, :20], nearest[:, 1:]]),
+        fallback_to_while_loop=False,
+    )
+    np.testing.assert_array_equal(found, [nearest[:, 20:], nearest[:, :1]])
+
+
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_k_as_a_tensor(jit_compile, form):
     x = tf.constant(normal((30, 3), "float64"))

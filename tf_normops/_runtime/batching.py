@@ -30,6 +30,10 @@ def register(
     pfor.RegisterPFor(op_type)(vectorize)
 
 
+# The stock search needs this op, which TensorFlow batches only where it may fall back to a loop.
+pfor._pfor_converter_registry.setdefault("SparseToDense", pfor._fallback_converter)
+
+
 def _through_kernel(batch: Any, batched: Sequence[int]) -> list[tf.Tensor]:
     batch.stack_inputs(list(batched))
     attrs = dict(batch.op.node_def.attr)

@@ -51,6 +51,7 @@ class Filter:
     Attributes:
         eligible: For each key, whether it passes all that the queries share.
         queries: `given`, without what they share.
+        excludes_many: Whether a query may exclude more than a few ids.
     """
 
     def __init__(self, rows: Any, facts: KeyFacts, given: Queries, ragged: tf.Tensor) -> None:
@@ -58,9 +59,10 @@ class Filter:
         self.eligible = positions(rows) < tf.cast(facts.count, tf.int32)
         if facts.valid is not None:
             self.eligible &= facts.valid
+        self.excludes_many = given.spans is not None or not _are_few(given.exclude)
         # Many ids are turned into indices: each into that of the first key that has it.
         self._ragged, self._firsts = ragged, None
-        if facts.ids is not None and (given.spans is not None or not _are_few(given.exclude)):
+        if facts.ids is not None and self.excludes_many:
             self._firsts, (exclude, self._ragged) = _first_keys(
                 facts.ids, self.eligible, [given.exclude, ragged]
             )
@@ -102,23 +104,25 @@ class Filter:
         if queries.exclude is not None and self._ids is not None:
             excluded = tf.expand_dims(tf.transpose(queries.exclude), 2)
             return ruled_out(tf.equal(excluded, of_keys(self._ids)))
+        height, width = size(estimates), size(estimates, 1)
         for rows, keys in self._excluded_pairs(queries):
             if self._firsts is None:
-                columns = keys - tf.cast(first_key, keys.dtype)
-                estimates += _penalties(rows, columns, tf.shape(estimates), estimates.dtype)
+                columns = keys - tf.cast(first_key, tf.int64)
+                estimates += _penalties(rows, columns, height, width, estimates.dtype)[:height]
             else:  # transposed, since rows are much faster to gather than columns
-                table = _penalties(keys, rows, [self._rows, size(estimates)], estimates.dtype)
+                table = _penalties(keys, rows, self._rows, height, estimates.dtype)
                 estimates += tf.transpose(tf.gather(table, of_keys(self._firsts)))
         return estimates
 
     def _excluded_pairs(self, queries: Queries) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-        """Lists of queries, and of the indices that they exclude."""
+        """Queries and the indices that they exclude, in int64. The two broadcast together."""
         if queries.exclude is not None:
-            keys = tf.reshape(queries.exclude, [-1])
-            yield tf.range(size(keys)) // most(size(queries.exclude, 1), 1), keys
+            rows = tf.expand_dims(tf.range(size(queries.exclude)), 1)
+            yield tf.cast(rows, tf.int64), tf.cast(queries.exclude, tf.int64)
         if queries.spans is not None:
-            places = tf.ragged.range(*tf.unstack(queries.spans, 2, 1), row_splits_dtype=tf.int32)
-            yield places.value_rowids(), tf.gather(self._ragged, places.flat_values)
+            places = tf.ragged.range(*tf.unstack(queries.spans, 2, 1))
+            keys = tf.gather(self._ragged, places.flat_values)
+            yield places.value_rowids(), tf.cast(keys, tf.int64)
 
     def most_queries(self, elements: int) -> Any:
         """How many `apply` can take in tensors of this size, however few keys it is given."""
@@ -138,18 +142,22 @@ def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Ten
     return tf.tensor_scatter_nd_update(tf.zeros(shape, values.dtype), places, values)
 
 
-def _penalties(rows: tf.Tensor, columns: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
-    """A matrix with -inf at those of these places that lie inside, and 0 elsewhere."""
-    height, width = shape[0], shape[1]
-    inside = (rows >= 0) & (rows < tf.cast(height, rows.dtype))
-    inside &= (columns >= 0) & (columns < tf.cast(width, columns.dtype))
-    # The others go to an extra row.
-    rows, columns = (
-        tf.where(inside, tf.cast(rows, tf.int32), height),
-        tf.where(inside, tf.cast(columns, tf.int32), 0),
+def _penalties(
+    rows: tf.Tensor, columns: tf.Tensor, height: Any, width: Any, dtype: tf.DType
+) -> tf.Tensor:
+    """A matrix with -inf at these places and 0 elsewhere, and a last row for the places outside."""
+    tall, wide = tf.cast(height, tf.int64), tf.cast(width, tf.int64)
+    inside = ((rows >= 0) & (rows < tall)) & ((columns >= 0) & (columns < wide))
+    places = tf.reshape(tf.where(inside, rows * wide + columns, tall * wide), [-1, 1])
+    # On a CPU, this takes a tenth of the time of a scatter.
+    flat = tf.raw_ops.SparseToDense(
+        sparse_indices=places,
+        output_shape=tf.reshape((tall + 1) * wide, [1]),
+        sparse_values=tf.fill([size(places)], tf.constant(-math.inf, dtype)),
+        default_value=tf.zeros([], dtype),
+        validate_indices=False,
     )
-    values = tf.fill([size(rows)], tf.constant(-math.inf, dtype))
-    return _scattered(tf.stack([rows, columns], 1), values, [height + 1, width])[:height]
+    return tf.reshape(flat, [height + 1, width])
 
 
 def _first_keys(

@@ -81,9 +81,8 @@ class _TopK:
         best_runs = tf.math.top_k(tf.reduce_max(by_run, 2), k).indices
         near = tf.reshape(tf.gather(by_run, best_runs, batch_dims=1), [rows, k * length])
         largest, places = tf.math.top_k(near, k)
-        return largest, tf.gather(
-            best_runs, places // length, batch_dims=1
-        ) * length + places % length
+        runs = tf.gather(best_runs, places // length, batch_dims=1)
+        return largest, runs * length + places % length
 
 
 class ShortlistSearch:
@@ -111,6 +110,9 @@ class ShortlistSearch:
         self._in_float16 = self._in_tf32 and tracing_for_xla()
         # The larger the error, the longer a shortlist must be for its last key to be clearly worse.
         self._length = k + (k + 44 if self._in_tf32 else k // 4 + 6)
+        # Beyond many of the nearest keys, the next ones lie closer together.
+        if self._filter.excludes_many:
+            self._length += 16
 
     def indices(self) -> tf.Tensor:
         """`(N, k)`, in int32, and -1 where a place cannot be filled."""
@@ -124,10 +126,8 @@ class ShortlistSearch:
             self._block_queries(),
         )
         if self._in_tf32:
-            rows = least(
-                size(queries.points),
-                least(self._filter.most_queries(_FINE_ELEMENTS), _FINE_QUERIES),
-            )
+            most_rows = least(self._filter.most_queries(_FINE_ELEMENTS), _FINE_QUERIES)
+            rows = least(size(queries.points), most_rows)
             found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
         found, _ = _search_again(self._by_differences, 1, queries, found, certain)
         return with_shape(
@@ -225,9 +225,8 @@ class ShortlistSearch:
         found, order = self._ranked(queries, distances, indices)
         worst = tf.gather(distances, order[:, -1:], batch_dims=1)
 
-        error = summation_error(self._keys) * similarity.size_of_terms(worst) + least_square(
-            self._keys
-        )
+        error = summation_error(self._keys) * similarity.size_of_terms(worst)
+        error += least_square(self._keys)
         error += product_error * similarity.product_size(worst) + rounding
         # A matmul with even fewer digits, such as a TPU's, breaks that bound. The shortlist shows
         # how large its errors are.

@@ -36,13 +36,24 @@ bool AppliesSharedList(const SearchArgs& args) {
 
 }  // namespace
 
-IdSet::IdSet(int64_t* slots, int64_t size) : slots_(slots), size_(size) {
-  std::fill_n(slots, size, -1);
-}
-
-void IdSet::Insert(const int64_t* ids, Range range) {
-  for (int64_t i = range.begin; i < range.end; ++i) {
-    if (ids[i] >= 0) *Find(ids[i]) = ids[i];
+IdSet::IdSet(int64_t* slots, int64_t size, std::initializer_list<List> lists)
+    : slots_(slots), size_(size) {
+  const auto for_each_id = [&](auto visit) {
+    for (const auto [ids, range] : lists) {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        if (ids[i] >= 0) visit(ids[i]);
+      }
+    }
+  };
+  int64_t largest = -1;
+  for_each_id([&](int64_t id) { largest = std::max(largest, id); });
+  largest_ = largest;
+  if (is_bitmap()) {
+    std::fill_n(slots, largest / 64 + 1, 0);
+    for_each_id([&](int64_t id) { slots[id / 64] |= uint64_t{1} << id % 64; });
+  } else {
+    std::fill_n(slots, size, -1);
+    for_each_id([&](int64_t id) { *Find(id) = id; });
   }
 }
 
@@ -80,8 +91,7 @@ void Filter::ApplyWhatIsShared(bool where, bool excluded) {
   }
   if (!excluded) return;
   Scratch<int64_t> slots(IdSet::SlotsFor(args_.excluded_per_query));
-  IdSet ids(slots.data(), slots.size());
-  ids.Insert(args_.excluded, {0, args_.excluded_per_query});
+  const IdSet ids(slots.data(), slots.size(), {{args_.excluded, {0, args_.excluded_per_query}}});
   for (int64_t key = 0; key < keys; ++key) passes[key] = passes[key] && !ids.Has(Id(key));
 }
 
@@ -102,9 +112,9 @@ void Filter::ListExclusions(bool with_dense, const ThreadPool& pool) {
   const int threads = std::clamp<int64_t>(slots_.size() / (32 << 10), 1, pool.threads);
   ParallelFor(pool, threads, args_.x_rows, [&](int64_t query) {
     const int64_t row = args_.excluded_rows == 1 ? 0 : query;
-    excluded_[query] = {&slots_[starts[query]], starts[query + 1] - starts[query]};
-    excluded_[query].Insert(args_.excluded, {row * width, (row + 1) * width});
-    excluded_[query].Insert(args_.ragged, span(query));
+    const IdSet::List dense{args_.excluded, {row * width, (row + 1) * width}};
+    const IdSet::List ragged{args_.ragged, span(query)};
+    excluded_[query] = {&slots_[starts[query]], starts[query + 1] - starts[query], {dense, ragged}};
   });
 }
 

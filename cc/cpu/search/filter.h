@@ -8,6 +8,7 @@
 #define NORMOPS_CPU_SEARCH_FILTER_H_
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <vector>
 
@@ -24,25 +25,33 @@ struct Pattern {
   int32_t bits, mask;
 };
 
-// A hash set of ids, in memory that it does not own. Sorting a long list would take longer than the
-// search.
+// A set of ids, in memory that it does not own. It has a bit for each id where there is room for
+// that, and is otherwise a hash table. Sorting a long list would take longer than the search.
 class IdSet {
  public:
+  // Negative ids are padding.
+  struct List {
+    const int64_t* ids;
+    Range range;
+  };
+
   static int64_t SlotsFor(int64_t count) { return count + count / 2 + 1; }
 
   IdSet() = default;
-  IdSet(int64_t* slots, int64_t size);
+  IdSet(int64_t* slots, int64_t size, std::initializer_list<List> lists);
 
-  // Negative ids are padding.
-  void Insert(const int64_t* ids, Range range);
-  bool Has(int64_t id) const { return id >= 0 && *Find(id) == id; }
+  bool Has(int64_t id) const {
+    if (id < 0 || id > largest_) return false;
+    return is_bitmap() ? slots_[id / 64] >> id % 64 & 1 : *Find(id) == id;
+  }
 
  private:
+  bool is_bitmap() const { return largest_ / 64 < size_; }
   // The slot that holds the id, or else the empty one where it belongs.
   int64_t* Find(int64_t id) const;
 
   int64_t* slots_ = nullptr;
-  int64_t size_ = 0;
+  int64_t size_ = 0, largest_ = -1;
 };
 
 class Filter {

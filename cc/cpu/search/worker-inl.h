@@ -129,7 +129,7 @@ class SearchWorker {
   // index, so the first keys that fill the heap are this query's answer.
   HWY_NOINLINE void Settle(int64_t query) {
     for (int64_t key = task_.keys.begin; key < task_.keys.end; ++key) {
-      if (!job_.filter.Allows(task_.queries.begin + query, key)) continue;
+      if (!Allows(query, key)) continue;
       key_rows_.Load({key, key + 1});
       Offer(query, key, Measure(query, key_rows_, 0));
       if (!std::isnan(Heap(query).bound())) break;
@@ -180,6 +180,7 @@ class SearchWorker {
       if (!remeasures_) Store(metric_.Distances(tile, row, column), distances);
       ForEachLane<F>(near, [&](int64_t lane) HWY_ATTR {
         const int64_t key = tile.key + column + lane;
+        if (!Allows(query, tile.keys->first() + key)) return;
         changed |= Offer(query, tile.keys->first() + key,
                          remeasures_ ? Measure(query, *tile.keys, key) : distances[lane]);
       });
@@ -218,6 +219,7 @@ class SearchWorker {
     const bool few = static_cast<int64_t>(survivors_.size()) < keys.size();
     for (const auto [query, place] : survivors_) {
       const int64_t key = keys.begin + place;
+      if (!Allows(query, key)) continue;
       key_rows_.Load(few ? Range{key, key + 1} : keys);
       const F distance = Measure(query, key_rows_, key - key_rows_.first());
       if (Offer(query, key, distance)) UpdateScreen(query);
@@ -240,11 +242,15 @@ class SearchWorker {
     return metric_.Distance(entry, blocks_.queries, query, keys, key);
   }
 
-  // Returns whether the heap has changed.
+  // To ask this takes less time than to measure the pair.
+  HWY_INLINE bool Allows(int64_t query, int64_t key) const {
+    return job_.filter.allows_all() || job_.filter.Allows(task_.queries.begin + query, key);
+  }
+
+  // For a key that the filter allows. Returns whether the heap has changed.
   HWY_INLINE bool Offer(int64_t query, int64_t key, F distance) {
     const Nearest<F> heap = Heap(query);
     if (!heap.Admits(distance, key) || settled_[query]) return false;
-    if (!job_.filter.Allows(task_.queries.begin + query, key)) return false;
     if (job_.matches) {
       found_.push_back({task_.queries.begin + query, distance, key});
       return false;
@@ -259,8 +265,8 @@ class SearchWorker {
   BlockPair<Metric> blocks_;
   const Metric& metric_;
 
-  const bool
-      remeasures_;  // whether a tile's entries only rule keys out, as the file's head explains
+  // Whether a tile's entries only rule keys out, as the file's head explains.
+  const bool remeasures_;
   F largest_key_ = 0;
   F tile_beyond_[kMaxBlockQueries];
   bool settled_[kMaxBlockQueries];
