@@ -15,6 +15,7 @@ from reference import normal
 from replicas import on_mirrored
 from simd_targets import screen_target  # noqa: F401
 
+from tf_normops._retrieval.id_lookup import IdLookup
 from tf_normops.layers import NearestNeighbors
 
 KEYS, QUERIES = np.float32(normal((2500, 32), "float32")), np.float32(normal((6, 32), "float32", 1))
@@ -41,37 +42,27 @@ class Catalogue:
     """The index in NumPy. Its coordinates are small integers, so every tie is exact."""
 
     def __init__(self, length):
-        self.keys, self.ids, self.attributes = (
-            np.zeros((0, length)),
-            np.zeros(0, int),
-            np.zeros((0, 2), int),
-        )
-        self.ever_added = 0
+        self.keys, self.attributes = np.zeros((0, length)), np.zeros((0, 2), int)
+        self.ids, self.ever_added = np.zeros(0, int), 0
 
     def add(self, keys, ids, attributes):
         ids = self.ever_added + np.arange(len(keys)) if ids is None else ids
         self.keys, self.ids = np.r_[self.keys, keys], np.r_[self.ids, ids]
-        self.attributes, self.ever_added = (
-            np.r_[self.attributes, attributes],
-            self.ever_added + len(ids),
-        )
+        self.attributes = np.r_[self.attributes, attributes]
+        self.ever_added += len(ids)
 
     def remove(self, ids):
         keep = ~np.isin(self.ids, ids)
-        self.keys, self.ids, self.attributes = (
-            self.keys[keep],
-            self.ids[keep],
-            self.attributes[keep],
-        )
+        self.keys, self.ids = self.keys[keep], self.ids[keep]
+        self.attributes = self.attributes[keep]
         return np.count_nonzero(~keep)
 
     def search(self, queries, k, metric, exclude, where):
         found = np.full((len(queries), k), -1)
         for i, query in enumerate(queries):
             worseness = -self.keys @ query if metric == "dot" else ((self.keys - query) ** 2).sum(1)
-            eligible = ((self.attributes == where[i]) | (where[i] < 0)).all(1) & ~np.isin(
-                self.ids, exclude[i]
-            )
+            eligible = ((self.attributes == where[i]) | (where[i] < 0)).all(1)
+            eligible &= ~np.isin(self.ids, exclude[i])
             best = np.flatnonzero(eligible)[np.argsort(worseness[eligible], kind="stable")[:k]]
             found[i, : len(best)] = self.ids[best]
         return found
@@ -167,6 +158,15 @@ def test_an_id_of_very_many_keys_is_excluded_whole(form):
     index.add(KEYS, np.maximum(np.arange(2500) - 2490, 0))
     ids = index(QUERIES, exclude=np.tile(np.arange(8), (6, 1)))[1]
     np.testing.assert_array_equal(np.sort(ids), [[8, 9]] * 6)
+
+
+def test_ids_are_found_in_a_column_that_grows():
+    rng, lookup = np.random.default_rng(0), IdLookup()
+    column = rng.integers(300, size=2000) << 40
+    for used in [0, *np.sort(rng.integers(2000, size=100))]:
+        ids = rng.integers(-5, 320, rng.integers(20)) << 40
+        found = np.sort(lookup.rows(column[:used], ids))
+        np.testing.assert_array_equal(found, np.flatnonzero(np.isin(column[:used], ids)))
 
 
 def test_default_ids_are_never_used_again(tmp_path):
@@ -368,6 +368,12 @@ def test_under_a_strategy():
             loaded = keras.saving.load_model(folder + "/model.keras")
         assert state(loaded.get_layer("index")) == state(filled())
         np.testing.assert_array_equal(loaded.predict(QUERIES, verbose=0)[1], filled()(QUERIES)[1])
+
+        with strategy.scope():
+            inputs = [keras.Input((32,)), keras.Input((2,), dtype="int64")]
+            model = keras.Model(inputs, filled()(inputs[0], where=inputs[1])[1])
+        found = model.predict([QUERIES, ATTRIBUTES[:6]], verbose=0)
+        np.testing.assert_array_equal(found, filled()(QUERIES, where=ATTRIBUTES[:6])[1])
     """)
 
 

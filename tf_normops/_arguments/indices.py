@@ -72,10 +72,10 @@ def integer_array(function: str, argument: str, value: Any) -> np.ndarray:
     """The same in NumPy, for an eager call. Plain integers need no op, which would take longer."""
     if isinstance(value, list | tuple):
         value = checked_item(function, argument, value)
-        with contextlib.suppress(
-            ValueError
-        ):  # for rows of different lengths, which `integers` names
-            value = array if (array := np.asarray(value)).dtype == np.int64 else value
+        # NumPy refuses rows of different lengths, and `integers` then names the fault.
+        with contextlib.suppress(ValueError):
+            if (array := np.asarray(value)).dtype == np.int64:
+                return array
     is_plain = isinstance(value, np.ndarray) and value.dtype.kind == "i"
     return np.array(value if is_plain else integers(function, argument, value), np.int64)
 

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.private_api import call_unchecked, unconverted
 from tf_normops._tensors import Tensors
 
 _ALIGNMENT = 64  # which TensorFlow's kernels rely on
@@ -20,10 +20,21 @@ def zeros(shape: Sequence[int], dtype: tf.DType) -> Any:
     Unlike TensorFlow's own memory, the part that is never written takes none, and all of it goes
     back to the system when it is freed.
     """
-    size = math.prod(shape) * dtype.size
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return _aligned(np.zeros, shape, np.dtype(dtype.as_numpy_dtype))
+
+
+def copy_of(array: np.ndarray) -> Any:
+    """Like `zeros`, but with these values."""
+    copy = _aligned(np.empty, array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _aligned(allocate: Callable[..., np.ndarray], shape: Sequence[int], dtype: np.dtype) -> Any:
+    size = math.prod(shape) * dtype.itemsize
+    memory = allocate(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return np.reshape(memory[start : start + size].view(np.dtype(dtype.as_numpy_dtype)), shape)
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
@@ -36,8 +47,15 @@ def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
             tensor = tf.bitcast(as_tensor(array.view(np.uint16), "CPU"), dtype)
     else:
         tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    if tensor.device == device:
+        return tensor
     with tf.device(device):
         return tf.identity(tensor)
+
+
+def read(variable: tf.Variable) -> tf.Tensor:
+    """Eagerly, and without a copy. `variable.value()` does the same in several times as long."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 def write_rows(tensor: tf.Tensor, first: int, rows: Any) -> None:
@@ -51,7 +69,7 @@ def write_rows(tensor: tf.Tensor, first: int, rows: Any) -> None:
 def assign_together(variables: Sequence[tf.Variable], values: Tensors) -> None:
     """All or none: it is one call, which Ctrl-C cannot cut short, and it allocates nothing."""
     assign = _assigner(tuple(value.dtype for value in values))
-    assign(*(variable.handle for variable in variables), *values)
+    call_unchecked(assign, [*(variable.handle for variable in variables), *values])
 
 
 @functools.cache

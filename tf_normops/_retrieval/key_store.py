@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_normops._ops.nearest_neighbors import Keys, encode_keys
 from tf_normops._retrieval import buffers
+from tf_normops._retrieval.id_lookup import IdLookup
 from tf_normops._runtime.private_api import RestoredByOwner, array_view
 from tf_normops._stock.search import RUN_LENGTH
 from tf_normops._stock.similarity import key_squares
@@ -70,6 +71,7 @@ class KeyStore:
         self.changing, self._switching = threading.RLock(), threading.Lock()
         # The restoration under way, and what it has brought; None once that has been used.
         self._restored: tuple[int, dict[str, tf.Tensor] | None] = -1, None
+        self._lookup = IdLookup()
         default = tf.zeros([1]).device
         # Only a CPU's kernel reads the codes.
         self._devices = Table(*[default] * 8)._replace(centre="CPU", codes="CPU")
@@ -86,10 +88,12 @@ class KeyStore:
 
     def _table(self) -> Table:
         with self._switching:
-            return Table(*(variable.value() for variable in self.variables))
+            return Table(*map(buffers.read, self.variables))
 
     def _switch(self, **values: tf.Tensor) -> None:
         variables = [getattr(self.variables, name) for name in values]
+        if "ids" in values:
+            self._lookup = IdLookup()
         with self._switching:
             buffers.assign_together(variables, list(values.values()))
 
@@ -109,7 +113,7 @@ class KeyStore:
         )
 
     def _count(self) -> list[int]:
-        return list(array_view(self.variables.count.value()).tolist())
+        return list(array_view(buffers.read(self.variables.count)).tolist())
 
     @property
     def size(self) -> int:
@@ -135,8 +139,7 @@ class KeyStore:
         with self.changing:
             table = self._table()
             used, size, ever_added, attribute_count = array_view(table.count).tolist()
-            valid = buffers.zeros([len(table.valid)], tf.bool)
-            valid[:] = array_view(table.valid)
+            valid = buffers.copy_of(array_view(table.valid))
             removed = self._rows_of(removed_ids, table, used)
             valid[removed] = False
             count = 0 if added is None else len(added.ids)
@@ -149,8 +152,11 @@ class KeyStore:
                 if added is not None:
                     self._fill_spare_rows(table, used, added)
                 valid[used:end] = True
-                counts = tf.constant(np.array([end, size, ever_added, attribute_count], np.int64))
-                self._switch(count=counts, valid=buffers.as_tensor(valid, self._devices.valid))
+                counts = np.array([end, size, ever_added, attribute_count], np.int64)
+                self._switch(
+                    count=buffers.as_tensor(buffers.copy_of(counts), self._devices.count),
+                    valid=buffers.as_tensor(valid, self._devices.valid),
+                )
                 return len(removed)
 
             rows = added if added and is_first else _joined(self._valid_rows(table, valid), added)
@@ -179,17 +185,11 @@ class KeyStore:
             trimmed = {name: getattr(table, name)[: _capacity(size)] for name in columns}
             self._switch(**table._asdict() | trimmed)
 
-    @staticmethod
-    def _rows_of(ids: np.ndarray | None, table: Table, used: int) -> np.ndarray:
+    def _rows_of(self, ids: np.ndarray | None, table: Table, used: int) -> np.ndarray:
+        """The valid rows that have one of these ids."""
         if ids is None:
             return np.zeros(0, np.int64)
-        held = array_view(table.ids)[:used]
-        # For one id, np.isin would take several times as long.
-        rows = np.flatnonzero(
-            held == ids[0]
-            if len(ids) == 1
-            else np.isin(held, ids, kind="sort" if len(ids) < 8 else None)
-        )
+        rows = self._lookup.rows(array_view(table.ids)[:used], ids)
         return np.compress(array_view(table.valid)[rows], rows)
 
     def _valid_rows(self, table: Table, valid: np.ndarray) -> Rows:
@@ -213,10 +213,8 @@ class KeyStore:
         if size > _MOST_ROWS:
             raise ValueError(f"NearestNeighbors: an index holds at most {_MOST_ROWS} keys")
         capacity = _capacity(min(size + spare, _MOST_ROWS))
-        keys, squares = (
-            buffers.zeros([capacity, self.length], self._dtype),
-            buffers.zeros([capacity], wide),
-        )
+        keys = buffers.zeros([capacity, self.length], self._dtype)
+        squares = buffers.zeros([capacity], wide)
         first = 0
         for piece in rows.keys:
             keys[first : first + len(piece)] = array_view(piece)
@@ -235,8 +233,7 @@ class KeyStore:
         ids, valid = buffers.zeros([capacity], tf.int64), buffers.zeros([capacity], tf.bool)
         attributes = buffers.zeros([capacity, rows.attributes.shape[1]], tf.int64)
         ids[:size], attributes[:size], valid[:size] = rows.ids, rows.attributes, True
-        count = buffers.zeros([4], tf.int64)
-        count[:] = size, size, ever_added, attributes.shape[1]
+        count = buffers.copy_of(np.array([size, size, ever_added, attributes.shape[1]], np.int64))
         arrays = count, keys, ids, attributes, valid, centre, codes, squares
         return Table(*map(buffers.as_tensor, arrays, self._devices))
 

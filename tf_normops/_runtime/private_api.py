@@ -86,6 +86,11 @@ def array_view(tensor: tf.Tensor) -> Any:
     return tensor._numpy()
 
 
+def call_unchecked(function: tf.types.experimental.ConcreteFunction, inputs: list[Any]) -> Any:
+    """Skips matching the inputs to the signature, which takes longer than a few small ops."""
+    return function._call_flat(inputs, function.captured_inputs)
+
+
 def eager_tensor_facts(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
     """The dtype and shape of a float tensor that an op would run on at once, or else None."""
     if type(value) is EagerTensor and context._context.executing_eagerly():

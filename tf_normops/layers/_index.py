@@ -141,10 +141,8 @@ class NearestNeighbors(HasOptionalVariables, Layer):
         self._build_for(name, "keys", keys.shape)
 
         with self._store.changing:
-            given, fixed = (
-                0 if attributes is None else attributes.shape[1],
-                self._store.attribute_count,
-            )
+            given = 0 if attributes is None else attributes.shape[1]
+            fixed = self._store.attribute_count
             if fixed not in (None, given):
                 raise ValueError(
                     f"{name}: each key of this index has {fixed} attributes, but these have {given}"
