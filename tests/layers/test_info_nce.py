@@ -167,6 +167,39 @@ def test_replicas_take_the_step_of_one_device():
     """)
 
 
+def test_the_class_trains_with_hard_negatives_under_xla_on_replicas_and_from_a_file():
+    on_mirrored("""
+        import tempfile, keras, numpy as np
+        from test_info_nce import InfoNCELoss, normal
+
+        points, ids = normal((13, 4, 6), "float32"), np.arange(39).reshape(13, 3) % 20
+        ids[::4, 2] = -1
+
+        def fitted(model):
+            model.fit(points, ids, batch_size=8, shuffle=False, verbose=0)
+            return model.get_weights()[0]
+
+        def built(scope, jit_compile=False, **options):
+            with scope:
+                keras.utils.set_random_seed(0)
+                model = keras.Sequential([keras.Input((4, 6)), keras.layers.Dense(8)])
+                loss = InfoNCELoss(0.5, **options)
+                model.compile(keras.optimizers.SGD(0.5), loss, jit_compile=jit_compile)
+            return model
+
+        one = built(tf.device("CPU:0"))
+        start, wanted = one.get_weights()[0], fitted(one)
+        assert np.abs(wanted - start).max() > 0.01
+        two = built(strategy.scope(), across_replicas=True)
+        for model in (two, built(tf.device("CPU:0"), True)):
+            np.testing.assert_allclose(fitted(model), wanted, 1e-4, 1e-5)
+        with tempfile.TemporaryDirectory() as folder:
+            two.save(folder + "/model.keras")
+            loaded = keras.saving.load_model(folder + "/model.keras")
+        np.testing.assert_allclose(fitted(loaded), fitted(one), 1e-4, 1e-5)
+    """)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
