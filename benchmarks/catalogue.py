@@ -98,10 +98,8 @@ def numpy_search(queries: np.ndarray, keys: np.ndarray, k: int) -> None:
 
 
 def large_k() -> None:
-    table, keys = (
-        Table("1,024 queries among 20,000 glosses at D = 128", "NumPy"),
-        real_data.glosses()[:20_000, :128].copy(),
-    )
+    table = Table("1,024 queries among 20,000 glosses at D = 128", "NumPy")
+    keys = real_data.glosses()[:20_000, :128].copy()
     for k in (30, 63, 100, 150, 300, 1000, 6000, 20_000):
         ours = partial(tf_normops.nearest_neighbors, tf.constant(keys[:1024]), tf.constant(keys), k)
         table.add(
@@ -134,11 +132,9 @@ def four_gigabytes() -> None:
     """The keys come in batches, as from an embedder."""
     resource.setrlimit(resource.RLIMIT_DATA, (16 * 10**9, 16 * 10**9))
     rng, index, queries = np.random.default_rng(0), NearestNeighbors(), keras.Input((96,))
-    model, before, start = (
-        keras.Model(queries, index(queries)),
-        resident_bytes("VmRSS"),
-        time.perf_counter(),
-    )
+    model = keras.Model(queries, index(queries))
+    before = resident_bytes("VmRSS")
+    start = time.perf_counter()
 
     def report(step: str) -> None:
         peak = (resident_bytes("VmHWM") - before) / (size * 96 * 4)

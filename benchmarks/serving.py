@@ -65,10 +65,8 @@ def main() -> None:
             runners = {}
             with tempfile.TemporaryDirectory() as folder, tf_normops.portable():
                 for i, (form, search) in enumerate(searches(keys).items()):
-                    x, path = (
-                        keras.Input(keys.shape[1:]),
-                        str(Path(folder, f"{i}.tflite" if runtime == "litert" else str(i))),
-                    )
+                    x = keras.Input(keys.shape[1:])
+                    path = str(Path(folder, f"{i}.tflite" if runtime == "litert" else str(i)))
                     model = keras.Model(x, search(x))
                     model(queries)
                     model.export(path, runtime, verbose=False)

@@ -42,10 +42,8 @@ def widened(logit: Any, root: Callable[[Any], Any]) -> Any:
 
 
 def arcface(labels: tf.Tensor, x: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
-    z, places = (
-        logits(x, centers, 64.0),
-        tf.stack([tf.range(x.shape[0], dtype=tf.int64), labels], 1),
-    )
+    z = logits(x, centers, 64.0)
+    places = tf.stack([tf.range(x.shape[0], dtype=tf.int64), labels], 1)
     own = tf.gather_nd(z, places)
     return cross_entropy(labels, tf.tensor_scatter_nd_add(z, places, widened(own, tf.sqrt) - own))
 

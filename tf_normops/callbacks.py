@@ -73,10 +73,8 @@ class RetrievalScores(keras.callbacks.Callback):
             )
         self.x, self.y = x, label_array(name, "y", y)
         self.keys, self.key_labels = keys, key_labels
-        self.ks, self.metric = (
-            check_ks(name, ks),
-            arguments.choice(name, "metric", metric, SEARCH_METRICS),
-        )
+        self.ks = check_ks(name, ks)
+        self.metric = arguments.choice(name, "metric", metric, SEARCH_METRICS)
         self.scores, self.exclude = check_scores(name, scores), exclude
         self.embedder, self.key_embedder, self.batch_size = embedder, key_embedder, batch_size
 

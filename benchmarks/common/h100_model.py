@@ -39,10 +39,8 @@ def compile_for_h100(program: str) -> Any:
     end = binary.index(last_line)
     card = binary[binary.rindex(b"# Copyright", 0, end) : end + len(last_line)].decode()
     topology = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x1")
-    devices, options = (
-        xla_client.DeviceList(tuple(topology.devices)),
-        compiler.get_compile_options(1, 1),
-    )
+    devices = xla_client.DeviceList(tuple(topology.devices))
+    options = compiler.get_compile_options(1, 1)
     with mlir.make_ir_context():
         return topology.devices[0].client.compile(ir.Module.parse(program), devices, options)
 

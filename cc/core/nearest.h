@@ -82,9 +82,10 @@ struct Nearest {
 template <class F>
 struct NearestParts {
   NORMOPS_HOST_DEVICE Nearest<F> At(int64_t part, int64_t query) const {
-    if (part == 0)
+    if (part == 0) {
       return {static_cast<F*>(args.distances) + query * args.k, args.indices + query * args.k,
               args.k};
+    }
     const int64_t offset = ((part - 1) * args.x_rows + query) * args.k;
     return {spare_distances + offset, spare_indices + offset, args.k};
   }

@@ -106,10 +106,12 @@ class PairwiseLogSumExpGrad : public LogSumExpSignature {
 
   absl::StatusOr<Shapes> OutputShapes(const Shapes& inputs) const {
     TF_ASSIGN_OR_RETURN(const Shapes results, ResultShapes(inputs));
-    for (int i = 0; i < 2; ++i)
+    for (int i = 0; i < 2; ++i) {
       TF_RETURN_IF_ERROR(CheckShape(kFunction, "a gradient", inputs[kDrows + i], results[i]));
-    for (int i = 0; i < 3; ++i)
+    }
+    for (int i = 0; i < 3; ++i) {
       TF_RETURN_IF_ERROR(CheckShape(kFunction, "a result", inputs[kRows + i], results[i]));
+    }
     return Shapes{inputs[kX], inputs[kY], inputs[kBias]};
   }
   LogSumExpGradArgs Bind(const Shapes& inputs, const Buffers& buffers) const {

@@ -75,8 +75,9 @@ class SearchSignature : public SignatureDefaults {
  protected:
   static absl::StatusOr<Shape> CodesShape(const Shape& keys) {
     const int64_t length = keys.dim_size(1);
-    if (length > int64_t{1} << 62)
+    if (length > int64_t{1} << 62) {
       return Invalid(kFunction, "keys has shape ", keys.DebugString(), ", but is too wide");
+    }
     return MakeShape({keys.dim_size(0), length < 0 ? -1 : CodeBytes(length)});
   }
 

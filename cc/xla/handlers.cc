@@ -54,8 +54,9 @@ absl::Status OnCpu(const XLA_FFI_CallFrame& frame, const Op& op, const Call& cal
 #ifdef NORMOPS_CUDA_ARCHITECTURES
 absl::Status OnGpu(const XLA_FFI_CallFrame& frame, const Op& op, const Call& call) {
   auto stream = Versioned<XLA_FFI_Stream_Get_Args>(frame.ctx, nullptr);
-  if (Failed(frame.api->XLA_FFI_Stream_Get(&stream)))
+  if (Failed(frame.api->XLA_FFI_Stream_Get(&stream))) {
     return absl::InternalError("XLA has no stream");
+  }
   constexpr size_t kAlignment = 16;
   auto scratch =
       Versioned<XLA_FFI_DeviceMemory_Allocate_Args>(frame.ctx, size_t{0}, kAlignment, nullptr);

@@ -76,10 +76,8 @@ def test_outputs_that_are_stored_past_the_cache(target, shape, dtype):
         return y, dx, *sides
 
     scale = tensor(normal(shape[1], "float32"), compute_dtype(dtype))
-    x, dy = (
-        tensor(with_outliers(normal(shape, dtype), dtype), dtype),
-        tensor(normal(shape, dtype, 1), dtype),
-    )
+    x = tensor(with_outliers(normal(shape, dtype), dtype), dtype)
+    dy = tensor(normal(shape, dtype, 1), dtype)
     copies = [24 * 2**20 // x.numpy().nbytes + 1, 1, 1]
     before = counter("streamed_tasks")
     expected = results(x, dy)

@@ -52,10 +52,8 @@ def test_hard_negatives_padding_and_absent_queries(symmetric, form):
     np.testing.assert_array_equal(np.abs(dcandidates).sum(2) > 0, ~absent)
     assert np.isfinite(dcandidates).all()
 
-    stacked, loss = (
-        tf.concat([queries[:, None], candidates], 1),
-        InfoNCELoss(0.5, symmetric=symmetric),
-    )
+    stacked = tf.concat([queries[:, None], candidates], 1)
+    loss = InfoNCELoss(0.5, symmetric=symmetric)
     mean = expected(IDS, 1, WEIGHTS, symmetric).sum() / 4
     np.testing.assert_allclose(loss(IDS, stacked, WEIGHTS), mean, 1e-5)
     np.testing.assert_allclose(loss(np.float32(IDS), stacked, WEIGHTS), mean, 1e-5)

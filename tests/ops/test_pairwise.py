@@ -145,10 +145,8 @@ def test_static_shapes():
 )
 def test_neighbors(target, n, m, d, k, metric, dtype):
     for kind in ("two clusters", "duplicates and zeros"):
-        queries, keys = (
-            hard_points(kind, (n, d), dtype, 0),
-            m and hard_points(kind, (m, d), dtype, 1),
-        )
+        queries = hard_points(kind, (n, d), dtype, 0)
+        keys = m and hard_points(kind, (m, d), dtype, 1)
         inputs = [tensor(queries, dtype), m and tensor(keys, dtype)]
         distances, indices = nearest_neighbors(*inputs, k, metric)
         assert indices.dtype == tf.int64

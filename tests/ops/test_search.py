@@ -224,12 +224,10 @@ def test_memory_of_a_gradient_for_the_queries_alone():
 @every_metric
 def test_keys_and_queries_that_have_no_codes(metric, form):
     queries, keys = points("ordinary", 12, 3000, 40, 0)
-    keys[2500], keys[2600], keys[2700], queries[1] = (
-        np.nan,
-        queries[0] * 1e12,
-        queries[2] * 1e-25,
-        np.nan,
-    )
+    keys[2500] = np.nan
+    keys[2600] = queries[0] * 1e12
+    keys[2700] = queries[2] * 1e-25
+    queries[1] = np.nan
     queries[3], queries[4] = keys[2600], 0
     found, expected = (
         nearest_neighbors(q, keys, 1, metric)[1] for q in (queries, queries.astype(float))

@@ -119,10 +119,8 @@ def test_cross_entropy(dtype):
             inputs,
             {"losses": (rows, wide)} | {f"saved_{key}": (shapes[key], wide) for key in shapes},
         )
-        losses, dlosses = (
-            saved.pop("losses"),
-            np.full(rows, 0.5) if as_expected else rng.random(rows),
-        )
+        losses = saved.pop("losses")
+        dlosses = np.full(rows, 0.5) if as_expected else rng.random(rows)
         gradients = run(
             "cross_entropy_grad",
             fields,
@@ -203,10 +201,8 @@ def test_filters_a_large_k_and_a_radius(dtype):
         )
         squares, keys = ((x[:, None] - y) ** 2).sum(2), np.arange(count)
         for i, (begin, end) in enumerate(filters["spans"]):
-            where, excluded = (
-                filters["where"][i % where_rows],
-                filters["excluded"][i % excluded_rows],
-            )
+            where = filters["where"][i % where_rows]
+            excluded = filters["excluded"][i % excluded_rows]
             eligible = filters["valid"] & ((filters["attributes"] == where) | (where < 0)).all(1)
             eligible &= ~np.isin(keys, [*excluded, *filters["ragged"][begin:end]])
             best = keys[eligible][np.argsort(squares[i, eligible], kind="stable")[:k]]

@@ -50,11 +50,9 @@ def normalize(
 ):
     wide = compute_dtype(dtype)
     fields = normalization_fields(dtype, x.shape, epsilon, mode)
-    inputs, outputs, gradients = (
-        {"x": (x, dtype)},
-        {"y": (x.shape, dtype)},
-        {"dx": (x.shape, dtype)},
-    )
+    inputs = {"x": (x, dtype)}
+    outputs = {"y": (x.shape, dtype)}
+    gradients = {"dx": (x.shape, dtype)}
     if scale is not None:
         fields["shared_scale"] = scale.ndim == 0
         inputs["scale"], gradients["dscale"] = (scale, wide), (scale.shape, wide)

@@ -209,10 +209,8 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
     if places.shape[0] == 0:
         return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
     optional = [None if t.shape.num_elements() == 0 else t for t in inputs[4:]]
-    exclude, ids, _, _, squares, ragged, spans, valid, attributes, where = [
-        *optional,
-        *[None] * 10,
-    ][:10]
+    optional += [None] * (10 - len(optional))
+    exclude, ids, _, _, squares, ragged, spans, valid, attributes, where = optional
     exclude, where = (
         None if t is None or t.shape[1:] == [0] else with_shape(t, [None, None])
         for t in (exclude, where)

@@ -114,8 +114,9 @@ struct Negatives {
     Vecs<F, 4> chains{start, start, start, start};
     for (int64_t i = 0; i < padded_size; i += kStep) {
       HWY_UNROLL(4)
-      for (int k = 0; k < 4; ++k)
+      for (int k = 0; k < 4; ++k) {
         chains[k] = combine(chains[k], hn::Load(d, distances + i + k * L));
+      }
     }
     return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
   }

@@ -60,8 +60,9 @@ class NegativeBuckets {
     const F* const distances = distances_.data();
     const int32_t *const starts = starts_.data(), *const reaches = reaches_.data();
     buckets_.resize(RoundUp(count, L));
-    for (int64_t i = 0; i < count; i += L)
+    for (int64_t i = 0; i < count; i += L) {
       hn::Store(BucketOf(Load(positives + i)), di, &buckets_[i]);
+    }
     const V none = hn::Set(d, kInfinity);
     for (int64_t i = 0; i < count; ++i) {
       const V floor = hn::Set(d, positives[i]);

@@ -185,8 +185,9 @@ class EdgeLists {
       for (int k = 0; k < kWidth; ++k) totals[at.offset / L + k].Add(sums[k]);
     };
     int64_t c = 0;
-    for (; c + kWidest * L <= length; c += kWidest * L)
+    for (; c + kWidest * L <= length; c += kWidest * L) {
       add(std::integral_constant<int, kWidest>(), Whole{c});
+    }
     for (; c + 2 * L <= length; c += 2 * L) add(std::integral_constant<int, 2>(), Whole{c});
     for (; c < length; c += L) add(std::integral_constant<int, 1>(), Partial{c, length - c});
   }

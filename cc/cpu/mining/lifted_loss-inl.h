@@ -50,8 +50,9 @@ class LiftedLoss {
       member_weights_[i] = batch_.weight(classes_.members[i]);
     }
     ForEachAnchorBlock(batch_, all, [&]() HWY_ATTR { return TermWorker{*this}; });
-    if (batch_.args.dx)
+    if (batch_.args.dx) {
       ForEachAnchorBlock(batch_, all, [&]() HWY_ATTR { return PullWorker{*this}; });
+    }
   }
 
  private:
@@ -193,8 +194,9 @@ class LiftedLoss {
       loss.ForEachPositives(anchor, own.data(), [&](int64_t i, const Pairs& pairs) HWY_ATTR {
         Store(over(pairs.slope, Load(&own[i])), &own[i]);
       });
-      for (int64_t i = 0; i < members.size(); ++i)
+      for (int64_t i = 0; i < members.size(); ++i) {
         row[loss.classes_.members[members.begin + i]] = own[i];
+      }
     }
 
     LiftedLoss& loss;

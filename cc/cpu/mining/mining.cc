@@ -46,8 +46,9 @@ void MiningIn(const MiningArgs& args, const ThreadPool& pool) {
     MiningBatch<DistanceMetric<F, Core>> batch(args, classes, pool);
     if (!batch.IsFinite()) {  // which mining would pass over, but must show
       std::fill(batch.terms.begin(), batch.terms.end(), dmargin = NAN);
-      for (const int64_t row : classes.input_rows)
+      for (const int64_t row : classes.input_rows) {
         fill(args.dx, row * args.length, args.length, NAN);
+      }
     } else if (classes.have_triplets()) {
       MineTerms(batch);
     }

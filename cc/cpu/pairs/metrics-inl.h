@@ -193,8 +193,9 @@ class DistanceMetric : public SquaredDistances<F> {
   F Distance(F entry, const Points<F>& queries, int64_t query, const Points<F>& keys,
              int64_t key) const {
     if constexpr (Core::kOnDirections) {
-      if (queries.unit_lengths()[query] * keys.unit_lengths()[key] == 0)
+      if (queries.unit_lengths()[query] * keys.unit_lengths()[key] == 0) {
         return Core::kFromZeroVector;
+      }
     }
     const F distance = Core::FromSquare(entry, this->least_square());
     if (HWY_LIKELY(!IsOutlier(distance))) return distance;

@@ -124,8 +124,9 @@ class Points {
     }
     if (range.end < count_) return;
     for (Scratch<F>* values : {&centred_squares_, &unit_lengths_}) {
-      if (!values->empty())
+      if (!values->empty()) {
         std::fill(values->begin() + count_, values->end(), (*values)[count_ - 1]);
+      }
     }
   }
 

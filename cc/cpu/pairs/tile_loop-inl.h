@@ -110,8 +110,9 @@ class TileLoop {
       slice_totals_.resize(RoundUp(rows.size(), kTileRows) *
                            RoundUp(columns.size(), Tile::kColumns));
     }
-    for (int64_t slice = 0; slice < last_slice; slice += kSliceLength)
+    for (int64_t slice = 0; slice < last_slice; slice += kSliceLength) {
       AddSlice(rows, columns, slice);
+    }
     ForEachTile(rows, columns, last_slice, [&](const F* const* operands, F* totals) HWY_ATTR {
       switch (method) {
         case SumMethod::kProducts:

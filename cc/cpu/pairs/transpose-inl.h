@@ -50,8 +50,9 @@ HWY_NOINLINE void Transpose(const F* from, int64_t from_stride, int64_t rows, in
     }
   }
   for (int64_t c = 0; c < columns; ++c) {
-    for (int64_t r = c < whole_columns ? whole_rows : 0; r < rows; ++r)
+    for (int64_t r = c < whole_columns ? whole_rows : 0; r < rows; ++r) {
       to[c * to_stride + r] = from[r * from_stride + c];
+    }
   }
 }
 

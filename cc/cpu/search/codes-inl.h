@@ -66,8 +66,9 @@ class Encoder {
           d8, hn::BitCast(hn::RebindToUnsigned<decltype(d16)>(), hn::Add(code, hn::Set(d16, 128))));
     };
     int64_t c = 0;
-    for (; c + 2 * L <= length; c += 2 * L)
+    for (; c + 2 * L <= length; c += 2 * L) {
       hn::StoreU(bytes_of(Whole{c}, Whole{c + L}), d8, codes + c);
+    }
     for (; c < padded; c += 2 * L) {
       const auto from = [&](int64_t i) {
         return Partial{std::min(i, length), std::clamp<int64_t>(length - i, 0, L)};

@@ -112,8 +112,10 @@ void RunByRows(const Screen& screen, const uint8_t* key, const int32_t* signatur
                                           hn::LoadN(query_bytes, query + c, padded - c), sums);
       }
       const float product = hn::ReduceSum(d32, sums) + screen.offsets[q];
-      if (product * tail.step + screen.a[q] * tail.residual + screen.b[q] * tail.size < screen.c[q])
+      if (product * tail.step + screen.a[q] * tail.residual + screen.b[q] * tail.size <
+          screen.c[q]) {
         continue;
+      }
       survivors.push_back({uint16_t(q), uint16_t(k)});
     }
   }
@@ -141,8 +143,9 @@ HWY_NOINLINE void RunTile(const Screen& screen, int64_t query, const uint8_t* fi
   for (int k = 0; k < kTileKeys; ++k) {
     keys[k] = first_key + std::min<int64_t>(k, count - 1) * (padded + sizeof(CodeTail));
     HWY_UNROLL(2)
-    for (int v = 0; v < kTileVectors; ++v)
+    for (int v = 0; v < kTileVectors; ++v) {
       sums[k][v] = hn::LoadU(d32, &screen.offsets[query + v * L]);
+    }
   }
   for (int64_t c = 0; c < padded; c += kCodeChunk, panel += kCodeChunk * Screen::kPanelQueries) {
     hn::Vec<decltype(query_bytes)> quads[kChunkQuads][kTileVectors];
@@ -240,8 +243,9 @@ void Screen::Load(const float* queries, int64_t query_count) {
   const int64_t lanes = count > kFewQueries ? RoundUp(count, kPanelQueries) : count;
   codes.assign(lanes * RoundUp(space.length, kCodeChunk), 0);
   tails.resize(lanes);
-  for (std::vector<int32_t>* values : {&offsets, &pattern_bits, &pattern_masks})
+  for (std::vector<int32_t>* values : {&offsets, &pattern_bits, &pattern_masks}) {
     values->resize(lanes);
+  }
   for (std::vector<float>* factors : {&a, &b, &c}) factors->assign(lanes, NAN);
   HWY_DYNAMIC_DISPATCH(LoadQueries)(*this, queries);
 }

@@ -62,8 +62,9 @@ std::vector<float> SampledCentre(const SearchArgs& args) {
   Points<float> key({args.dtype, args.y, args.length}, {}, kRowsOnly);
   for (int64_t i = 0; i < kSample; ++i) {
     key.Load({i * args.y_rows / kSample, i * args.y_rows / kSample + 1});
-    for (int64_t c = 0; c < args.length; ++c)
+    for (int64_t c = 0; c < args.length; ++c) {
       centre[c] += std::isfinite(key.row(0)[c]) ? key.row(0)[c] / kSample : 0;
+    }
   }
   return centre;
 }
@@ -177,8 +178,9 @@ void Search(const SearchArgs& args, const ThreadPool& pool) {
 
 void Encode(const EncodeArgs& args, const ThreadPool& pool) {
   const int64_t bytes = CodeBytes(args.length);
-  if (!HasCodes(args.dtype, args.length))
+  if (!HasCodes(args.dtype, args.length)) {
     return void(std::fill_n(args.codes, args.rows * bytes, 255));
+  }
   const std::vector<float> centre = CentreFor(args.form, args.centre, args.length);
   const Partition blocks(args.rows, BlockKeys<float>(args.length), 1);
   RunWorkers(pool, pool.threads, blocks.parts(), [&](TaskQueue& queue) HWY_ATTR {

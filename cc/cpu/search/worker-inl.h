@@ -83,8 +83,9 @@ class SearchWorker {
       if (screen_) {
         given_queries_.Load(task.queries);
         screen_->Load(given_queries_.row(0), task.queries.size());
-        for (int64_t query = 0; query < task.queries.size(); ++query)
+        for (int64_t query = 0; query < task.queries.size(); ++query) {
           screen_->SetPattern(query, patterns_[query]);
+        }
         screen_is_behind_ = true;
       }
     }

@@ -135,8 +135,9 @@ class RightOperand {
       Scratch<F> slice(left.rows() * columns_);
       MultiplySlice(left, {begin, std::min(begin + kSliceLength, depth_)}, false, slice.data(),
                     columns_);
-      for (size_t i = 0; i < slice.size(); ++i)
+      for (size_t i = 0; i < slice.size(); ++i) {
         out[i / columns_ * stride + i % columns_] += slice[i];
+      }
     }
   }
 

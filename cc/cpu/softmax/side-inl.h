@@ -53,8 +53,9 @@ class Side {
         Convert(static_cast<const T*>(points_) + rows.begin * length_, copy.size(), copy.data());
       }
     });
-    for (size_t i = 0; rescales && i < copy.size(); ++i)
+    for (size_t i = 0; rescales && i < copy.size(); ++i) {
       copy[i] *= units_[rows.begin + i / length_];
+    }
     return {copy.data(), rows.size(), length_, length_};
   }
 
@@ -95,8 +96,9 @@ class Side {
     constexpr int kMostExponent = std::numeric_limits<F>::max_exponent - 2;
     units_[i] = std::ldexp(F{1}, -std::min(std::ilogb(peak), kMostExponent));
     double square = 0;
-    for (int64_t c = 0; c < length_; ++c)
+    for (int64_t c = 0; c < length_; ++c) {
       square += double{row[c] * units_[i]} * (row[c] * units_[i]);
+    }
     return 1 / std::sqrt(square);
   }
 

@@ -48,11 +48,13 @@ class CosineOp : public OpDefaults<T, 2> {
     const int64_t count = tile.vectors();
     // The cosine passes through the plane that dout will take.
 #pragma omp simd
-    for (int64_t v = 0; v < count; ++v)
-      StoreFactors(rule.FromSums(sums[0][v], sums[1][v], sums[2][v]), factors, v);
     for (int64_t v = 0; v < count; ++v) {
-      if (IsOutlier(factors[kUnit][v]))
+      StoreFactors(rule.FromSums(sums[0][v], sums[1][v], sums[2][v]), factors, v);
+    }
+    for (int64_t v = 0; v < count; ++v) {
+      if (IsOutlier(factors[kUnit][v])) {
         StoreFactors(rule_.FromVectors(x_, y_, tile.first_vector + v), factors, v);
+      }
     }
     if (writes()) {
       std::copy_n(dout_ + tile.first_vector, count, factors[kDout]);

@@ -94,8 +94,9 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
 #pragma omp simd
     for (int64_t r = 0; r < rows; ++r) sums[r] = RootOrOutlier(sums[r], least);
     for (int64_t r = 0; r < rows; ++r) {
-      if (IsOutlier(sums[r]))
+      if (IsOutlier(sums[r])) {
         sums[r] = RescaledRowDistance(this->rows_, tile.first_vector + r, length_);
+      }
     }
   }
 

@@ -226,8 +226,9 @@ template void Drive(const Job<double>&, const Plan&, const ThreadPool&);
 
 void Run(const Fill& fill) {
   VisitType(fill.dtype, [&](auto stored) {
-    for (int64_t i = 0; i < fill.count; ++i)
+    for (int64_t i = 0; i < fill.count; ++i) {
       StoreScalar<decltype(stored)>(fill.value, fill.data, i);
+    }
   });
 }
 

@@ -46,8 +46,9 @@ class NormalizeOp : public NormalizationOp<T, kScaled, false> {
       sum_then_norm[v] = result.norm;
       outlier_count += IsOutlier(result.inverse);
     }
-    if (args_.norm)
+    if (args_.norm) {
       std::copy_n(sum_then_norm, count, static_cast<F*>(args_.norm) + tile.first_vector);
+    }
     return outlier_count > 0 ? MeasureOutliers(args_, tile, inverse) : nullptr;
   }
 

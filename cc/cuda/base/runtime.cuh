@@ -35,8 +35,9 @@ class Queue {
   explicit Queue(const Device& device) : stream_(static_cast<cudaStream_t>(device.stream)) {
     int ordinal = 0;
     if (ok()) status_ = cudaGetDevice(&ordinal);
-    if (ok())
+    if (ok()) {
       status_ = cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, ordinal);
+    }
     if (ok()) status_ = cudaDeviceGetAttribute(&max_blocks_, cudaDevAttrMaxGridDimX, ordinal);
   }
 
