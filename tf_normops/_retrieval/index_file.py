@@ -22,9 +22,9 @@ def _key_entries() -> Iterator[str]:
 def write(file: Any, rows: Rows, ever_added: int, length: int) -> None:
     file["ids"], file["attributes"] = rows.ids, rows.attributes
     file["ever_added"] = np.array(ever_added, np.int64)
-    keys = rows.keys if len(rows.ids) else [tf.zeros([0, length])]
+    keys = rows.keys if len(rows.ids) else [np.zeros((0, length), np.float32)]
     for name, piece in zip(_key_entries(), keys, strict=False):
-        file[name] = piece.numpy()
+        file[name] = piece
 
 
 def read(function: str, file: Any, dtype: tf.DType) -> tuple[Rows, int, int]:

@@ -35,7 +35,7 @@ _MOST_ROWS = 2**31 - 2 * RUN_LENGTH
 class Rows(NamedTuple):
     """Keys on their way into a store, or out of one."""
 
-    keys: Iterable[tf.Tensor]  # in pieces, which are made as they are needed
+    keys: Iterable[tf.Tensor | np.ndarray]  # in pieces, which are made as they are needed
     ids: np.ndarray
     attributes: np.ndarray  # (rows, A)
 
@@ -193,8 +193,10 @@ class KeyStore:
         return np.compress(array_view(table.valid)[rows], rows)
 
     def _valid_rows(self, table: Table, valid: np.ndarray) -> Rows:
-        rows, keys = np.flatnonzero(valid), table.keys
-        in_pieces = (tf.gather(keys, rows[piece]) for piece in pieces(len(rows), self.length))
+        # NumPy gathers them, since glibc often fails to reuse TensorFlow's aligned blocks. Saving
+        # would then leave a whole copy of the keys behind in the heap.
+        rows, keys = np.flatnonzero(valid), array_view(table.keys)
+        in_pieces = (keys[rows[piece]] for piece in pieces(len(rows), self.length))
         return Rows(in_pieces, array_view(table.ids)[rows], array_view(table.attributes)[rows])
 
     def _fill_spare_rows(self, table: Table, first: int, rows: Rows) -> None:
@@ -216,7 +218,7 @@ class KeyStore:
         keys = buffers.zeros([capacity, self.length], self._dtype)
         squares = buffers.zeros([capacity], wide)
         first = 0
-        for piece in rows.keys:
+        for piece in map(tf.convert_to_tensor, rows.keys):
             keys[first : first + len(piece)] = array_view(piece)
             squares[first : first + len(piece)] = array_view(key_squares(piece, self._metric))
             first += len(piece)
