@@ -53,6 +53,12 @@ def test_the_size_of_a_normalised_point_changes_only_its_own_gradient(dtype):
     check_cross_entropy(results, case, True, np.ones(5), dtype)
 
 
+def test_a_normalised_point_of_one_coordinate_has_no_gradient():
+    case = cross_entropy_case(np.random.default_rng(0), 50, 50, 1, "float32")
+    _, dx, dy, *_ = run(case | {"x": case["x"] / 2**15}, True, np.ones(50), "float32")
+    np.testing.assert_array_equal([dx, dy], 0)
+
+
 LABELS = np.arange(12) % 3
 LOSSES = {
     "InfoNCE": lambda x: losses.info_nce_loss(x, x + 1, sample_weight=LABELS),

@@ -131,7 +131,8 @@ def expect_cross_entropy(x, y, x_ids, y_ids, labels, normalize, dlosses=None, **
         return [(item, wide) for item in (Near(losses), *map(Shaped, all_shapes))]
     truths = [Near(np.asarray(gradient), 1e-3) for gradient in gradients]
     if x.dtype == "bfloat16":  # dscale sums products of the points with rounded weights
-        truths[2] = Near(truths[2].value, 2**-9 * n * x.shape[1])
+        # A lone term can be off by all of the 2^-8 that docs/numerics.md allows each.
+        truths[2] = Near(truths[2].value, max(2**-9 * n * x.shape[1], 2**-8))
     return list(zip(truths, [x.dtype] * 2 + [wide] * 4, strict=True))
 
 

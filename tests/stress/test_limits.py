@@ -32,6 +32,15 @@ def twos_then_fours(shape):
     return tf.reshape(tf.concat(filled, 0), tf.constant(shape, tf.int64))
 
 
+# It comes first, since oneDNN's allocator keeps the others' smaller blocks and cannot join them.
+@large
+def test_more_than_two_to_the_31_distances():
+    x = normal((46_342, 2), "float32")
+    matrix = tf_normops.pairwise_distance(tensor(x, "float32"))
+    for end in (slice(1), slice(-1, None)):
+        reference.pairwise(x[end], x, "euclidean").check(matrix[end], "float32")
+
+
 @large
 @pytest.mark.parametrize(
     ("shape", "first", "last"),
@@ -67,14 +76,6 @@ def test_distance_and_cosine_past_two_to_the_31_elements():
     np.testing.assert_array_equal(ends(tf_normops.cosine_similarity(x, x)), 1)
     distance, index = tf_normops.nearest_neighbors(x[:1] + 3, x)
     assert (distance, index) == (32, len(x) - 1)
-
-
-@large
-def test_more_than_two_to_the_31_distances():
-    x = normal((46_342, 2), "float32")
-    matrix = tf_normops.pairwise_distance(tensor(x, "float32"))
-    for end in (slice(1), slice(-1, None)):
-        reference.pairwise(x[end], x, "euclidean").check(matrix[end], "float32")
 
 
 LIMIT_MEMORY = """

@@ -100,7 +100,8 @@ def cross_entropy(x, y, scale, bias, offsets, weights, x_ids, y_ids, labels, nor
         (d - normalize * side * (d * side).sum(1, keepdims=True)) * inverse * scale
         for d, side, inverse in zip([dlogits @ y, dlogits.T @ x], [x, y], inverses, strict=True)
     ]
-    others = (dlogits * products).sum(), shares.sum(0), -dwrong * has_right, losses * dlosses
+    dweights = np.where(dlosses == 0, 0, losses) * dlosses  # an empty sum's loss is -inf
+    others = (dlogits * products).sum(), shares.sum(0), -dwrong * has_right, dweights
     return weights * losses, *dpoints, *others
 
 

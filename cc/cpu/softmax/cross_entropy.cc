@@ -244,7 +244,8 @@ void CrossEntropyGradIn(const CrossEntropyGradArgs& args, const ThreadPool& pool
     unweighted_losses = static_cast<const F*>(sums.dweights);
   }
   for (int64_t i = 0; args.out.dweights && i < args.x_rows; ++i) {
-    static_cast<F*>(args.out.dweights)[i] = weights[i] == 0 ? 0 : unweighted_losses[i] * dlosses[i];
+    const bool counts = weights[i] != 0 && dlosses[i] != 0;
+    static_cast<F*>(args.out.dweights)[i] = counts ? unweighted_losses[i] * dlosses[i] : 0;
   }
 }
 

@@ -64,7 +64,9 @@ class Side {
   HWY_INLINE F FinishGradient(int64_t i, const F* row, F scale, F* gradient) const {
     const F along = RowSum<Product>(gradient, row, length_);
     const Vec<F> projection = hn::Set(d, along * factors_[i] * factors_[i]);
-    const Vec<F> scales = hn::Set(d, scale), unit = hn::Set(d, units_[i]);
+    // A single coordinate cannot turn, so all that the projection leaves of it is rounding error.
+    const Vec<F> scales = hn::Set(d, normalize_ && length_ == 1 ? 0 : scale),
+                 unit = hn::Set(d, units_[i]);
     ForEachVec<F>(0, length_, [=, normalize = normalize_](auto at, int64_t) HWY_ATTR {
       const Vec<F> given = at.Load(gradient);
       const Vec<F> across = normalize ? hn::NegMulAdd(at.Load(row), projection, given) : given;
