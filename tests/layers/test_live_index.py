@@ -4,6 +4,7 @@ import inspect
 import itertools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import keras
@@ -197,14 +198,19 @@ def interrupted(change, step):
         ):
             raise KeyboardInterrupt
 
-    sys.setprofile(on_event)
-    try:
-        change()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
+    def run():
+        sys.setprofile(on_event)
+        try:
+            change()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    # An interrupt can keep a tf.device scope from closing. That must not reach the next tests.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 CHANGES = {
