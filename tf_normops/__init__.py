@@ -1,6 +1,7 @@
 """Fused normalisation, distances, losses and exact search for TensorFlow."""
 
 from tf_normops import callbacks, layers, losses
+from tf_normops._arguments import ANY
 from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
@@ -16,6 +17,7 @@ from tf_normops._runtime.scopes import for_device, portable
 from tf_normops._version import __version__
 
 __all__ = [
+    "ANY",
     "__version__",
     "build_info",
     "callbacks",

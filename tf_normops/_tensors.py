@@ -8,6 +8,8 @@ import tensorflow as tf
 Tensors = Sequence[tf.Tensor]
 Gradients = list[tf.Tensor | None]
 
+HOST = "CPU:0"
+
 COMPUTE_DTYPES = {
     tf.float16: tf.float32,
     tf.bfloat16: tf.float32,

@@ -5,8 +5,17 @@ Each function takes the name of the public function first, to begin its errors w
 
 from tf_normops._arguments.broadcast import broadcast_except
 from tf_normops._arguments.checks import Checks
-from tf_normops._arguments.filters import Exclusions, exclusions, rows_as_tensor, where
-from tf_normops._arguments.indices import comparable_ids, integer_array, integers
+from tf_normops._arguments.containers import unpacked
+from tf_normops._arguments.filters import (
+    ANY,
+    Exclusions,
+    exclusions,
+    id_lists,
+    require_known_where,
+    where,
+    where_tensor,
+)
+from tf_normops._arguments.indices import checked_item, comparable_ids, integer_array, integers
 from tf_normops._arguments.options import (
     EPSILON_MODES,
     axes,
@@ -26,12 +35,15 @@ from tf_normops._arguments.tensors import (
     float_pair,
     float_tensor,
     one_for_each,
+    real_tensor,
     refuse_unless_dense,
+    refuse_unless_ordered,
     scalar,
     tensor,
 )
 
 __all__ = [
+    "ANY",
     "EPSILON_MODES",
     "Checks",
     "Exclusions",
@@ -40,6 +52,7 @@ __all__ = [
     "axis_or_tensor",
     "axis_tensor",
     "broadcast_except",
+    "checked_item",
     "choice",
     "comparable_ids",
     "constant",
@@ -49,6 +62,7 @@ __all__ = [
     "exclusions",
     "float_pair",
     "float_tensor",
+    "id_lists",
     "integer",
     "integer_array",
     "integers",
@@ -56,9 +70,13 @@ __all__ = [
     "one_for_each",
     "point_matrices",
     "point_sets",
+    "real_tensor",
     "refuse_unless_dense",
-    "rows_as_tensor",
+    "refuse_unless_ordered",
+    "require_known_where",
     "scalar",
     "tensor",
+    "unpacked",
     "where",
+    "where_tensor",
 ]

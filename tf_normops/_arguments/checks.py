@@ -39,8 +39,16 @@ class Checks:
         with tf.control_dependencies(self._assertions):
             if not result.dtype.is_floating:
                 return tf.identity(result)
-            passed = functools.reduce(tf.logical_and, self._conditions)
-            return result * tf.where(passed, tf.ones([], result.dtype), math.nan)
+            return result * tf.where(self._passed(), tf.ones([], result.dtype), math.nan)
+
+    def guard_indices(self, indices: tf.Tensor) -> tf.Tensor:
+        """Where nothing can raise, a call that fails a check finds nothing: each index is -1."""
+        if not self._conditions:
+            return indices
+        return tf.where(self._passed(), indices, tf.constant(-1, indices.dtype))
+
+    def _passed(self) -> tf.Tensor:
+        return functools.reduce(tf.logical_and, self._conditions)
 
 
 def _first_invalid(valid: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

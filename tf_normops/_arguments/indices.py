@@ -1,4 +1,7 @@
-"""Indices and ids, which TensorFlow's own conversion would round or wrap without a word."""
+"""Indices, ids and attributes, which TensorFlow's conversion would round or wrap without a word.
+
+With `flags`, booleans count as 0 and 1. Otherwise they are refused, since they are probably a mask.
+"""
 
 import contextlib
 from typing import Any
@@ -7,58 +10,87 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops._arguments.checks import Checks
-from tf_normops._arguments.tensors import refuse_unless_dense
+from tf_normops._arguments.containers import is_data_frame, unpacked
+from tf_normops._arguments.tensors import refuse_unless_dense, tensor
 
+# TensorFlow converts these, and the dtype that it gives them is then checked.
+_CONVERTIBLE = (int, float, str, bytes)
 _TOO_LARGE = "must fit int64, but holds"
+# Each type of float has every integer below this size. The next one is rounded to its neighbour.
+_EXACT_INTEGERS = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
-def _checked_array(function: str, argument: str, array: np.ndarray) -> np.ndarray:
-    """Floats that are whole become int64."""
-    if array.dtype == bool and array.size:
-        raise TypeError(
-            f"{function}: {argument} has dtype bool, but must be integers; np.flatnonzero() gives "
-            "the indices that a mask picks"
-        )
-    if array.dtype.kind != "f" and array.dtype.name != "bfloat16":
-        return array
+def _whole_floats(function: str, argument: str, array: np.ndarray) -> np.ndarray:
+    """As int64."""
+    dtype = array.dtype.name
     array = array.astype(np.float64)
-    if (wrong := array[(array != np.round(array)) | ~(np.abs(array) < 2**63)]).size:
+    wrong = array[(array != np.round(array)) | ~(np.abs(array) < 2**63)]
+    if wrong.size:
         raise ValueError(
             f"{function}: {argument} must be integers that fit int64, but holds {wrong[0]}"
+        )
+    rounded = array[np.abs(array) >= _EXACT_INTEGERS[dtype]]
+    if rounded.size:
+        raise ValueError(
+            f"{function}: {argument} holds {rounded[0]:.0f} as a {dtype}, which cannot tell that "
+            "from its neighbours; keep it as an integer from the start"
         )
     return array.astype(np.int64)
 
 
-def checked_item(function: str, argument: str, item: Any) -> Any:
-    """Goes through a list item by item, since converting it would promote a boolean to an int."""
+def _checked_array(function: str, argument: str, array: np.ndarray, flags: bool) -> np.ndarray:
+    if array.dtype.name in _EXACT_INTEGERS:
+        return _whole_floats(function, argument, array)
+    if array.dtype != bool:
+        return array
+    if array.size and not flags:
+        raise TypeError(
+            f"{function}: {argument} has dtype bool, but must be integers; np.flatnonzero() gives "
+            "the indices that a mask picks"
+        )
+    return array.astype(np.int64)
+
+
+def checked_item(function: str, argument: str, item: Any, flags: bool = False) -> Any:
+    """Goes through a container item by item, since converting it whole would mix their types."""
     if type(item) is int:
         if not -(2**63) <= item < 2**63:
             raise ValueError(f"{function}: {argument} {_TOO_LARGE} {item}")
         return item
+    item = unpacked(item)
     if isinstance(item, list | tuple):
-        return [checked_item(function, argument, inner) for inner in item]
+        return [checked_item(function, argument, inner, flags) for inner in item]
     if isinstance(item, np.ndarray | np.generic | bool):
-        plain = _checked_array(function, argument, np.asarray(item)).tolist()
+        plain = _checked_array(function, argument, np.asarray(item), flags).tolist()
         return checked_item(function, argument, plain)
+    if not (hasattr(item, "__array__") or tf.is_tensor(item) or isinstance(item, _CONVERTIBLE)):
+        raise TypeError(f"{function}: {argument} must be integers, but holds {item!r}")
     return item
 
 
-def _integer_tensor(function: str, argument: str, value: Any) -> tf.Tensor:
+def _integer_tensor(function: str, argument: str, value: Any, flags: bool = False) -> tf.Tensor:
     refuse_unless_dense(function, argument, value)
-    if tf.is_tensor(value) or not hasattr(value, "__array__") or np.asarray(value).dtype == object:
-        value = tf.convert_to_tensor(checked_item(function, argument, value), dtype_hint=tf.int64)
+    if is_data_frame(value) and value.size:
+        # Taken whole, a uint64 column beside an int64 one would go through floats.
+        columns = [integers(function, argument, column, flags) for _, column in value.items()]
+        return tf.stack(columns, 1)
+    value = unpacked(value)
+    if hasattr(value, "__array__") and not tf.is_tensor(value):
+        array = _checked_array(function, argument, np.asarray(value), flags)
+        value = tensor(function, argument, array)
     else:
-        value = tf.convert_to_tensor(_checked_array(function, argument, np.asarray(value)))
-    if not value.dtype.is_integer and value.shape.num_elements() != 0:
+        value = tensor(function, argument, checked_item(function, argument, value, flags), tf.int64)
+    is_whole = value.dtype.is_integer or (flags and value.dtype.is_bool)
+    if not is_whole and value.shape.num_elements() != 0:
         raise TypeError(
             f"{function}: {argument} has dtype {value.dtype.name}, but must be integers"
         )
     return value
 
 
-def integers(function: str, argument: str, value: Any) -> tf.Tensor:
+def integers(function: str, argument: str, value: Any, flags: bool = False) -> tf.Tensor:
     """In int64, with the values as given."""
-    given = _integer_tensor(function, argument, value)
+    given = _integer_tensor(function, argument, value, flags)
     value, checks = tf.cast(given, tf.int64), Checks(function)
     if given.dtype == tf.uint64:
         known = tf.get_static_value(given)
@@ -68,16 +100,16 @@ def integers(function: str, argument: str, value: Any) -> tf.Tensor:
     return checks.guard(value)
 
 
-def integer_array(function: str, argument: str, value: Any) -> np.ndarray:
+def integer_array(function: str, argument: str, value: Any, flags: bool = False) -> np.ndarray:
     """The same in NumPy, for an eager call. Plain integers need no op, which would take longer."""
     if isinstance(value, list | tuple):
-        value = checked_item(function, argument, value)
+        value = checked_item(function, argument, value, flags)
         # NumPy refuses rows of different lengths, and `integers` then names the fault.
         with contextlib.suppress(ValueError):
             if (array := np.asarray(value)).dtype == np.int64:
                 return array
     is_plain = isinstance(value, np.ndarray) and value.dtype.kind == "i"
-    return np.array(value if is_plain else integers(function, argument, value), np.int64)
+    return np.array(value if is_plain else integers(function, argument, value, flags), np.int64)
 
 
 def comparable_ids(function: str, argument: str, value: Any) -> tf.Tensor:

@@ -1,10 +1,12 @@
 """Turns what a caller gives into dense tensors of the right type."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_normops._arguments.containers import is_unordered, unpacked
 from tf_normops._tensors import COMPUTE_DTYPES, size
 
 _LAYERS = {
@@ -43,13 +45,39 @@ def refuse_unless_dense(function: str, argument: str, value: Any) -> None:
         raise TypeError(f"{function}: {argument} is {problem}")
 
 
+def refuse_unless_ordered(function: str, argument: str, value: Any) -> None:
+    if is_unordered(value):
+        raise TypeError(f"{function}: {argument} is a set, but must have an order; pass a list")
+
+
 def tensor(
     function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
 ) -> tf.Tensor:
     if isinstance(value, tf.Tensor):
         return value
     refuse_unless_dense(function, argument, value)
-    return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
+    refuse_unless_ordered(function, argument, value)
+    value = unpacked(value)
+    if isinstance(value, list) and value and all(isinstance(row, np.ndarray) for row in value):
+        # TensorFlow would convert the rows number by number.
+        with contextlib.suppress(ValueError):
+            value = np.stack(value)
+    try:
+        return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{function}: {argument} must be numbers, in rows of one length. {str(error)[-200:]}"
+        ) from None
+
+
+def real_tensor(function: str, argument: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+    """Real numbers of any type, as `dtype`."""
+    value = tensor(function, argument, value, dtype)
+    if not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
+        raise TypeError(
+            f"{function}: {argument} has dtype {value.dtype.name}, but must be real numbers"
+        )
+    return tf.cast(value, dtype)
 
 
 def float_tensor(
@@ -89,6 +117,8 @@ def one_for_each(function: str, argument: str, values: tf.Tensor, rows: tf.Tenso
 
 
 def _first_element(value: Any) -> Any:
+    if hasattr(value, "iloc"):
+        value = unpacked(value.iloc[:1])
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return value

@@ -21,7 +21,16 @@ from tf_normops._stock.bounds import size_may_depend_on_data
 from tf_normops._stock.filters import KeyFacts, Queries
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS, between_rows
 from tf_normops._stock.search import ShortlistSearch
-from tf_normops._tensors import COMPUTE_DTYPES, Tensors, ceil_div, most, size, take_rows, with_shape
+from tf_normops._tensors import (
+    COMPUTE_DTYPES,
+    HOST,
+    Tensors,
+    ceil_div,
+    most,
+    size,
+    take_rows,
+    with_shape,
+)
 
 # About as many multiplications as the kernels, which are for Linux only, make in a second.
 _WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
@@ -75,12 +84,14 @@ def nearest_neighbors(
     else:
         count = tf.cast(size(keys), tf.int64)
         if exclude is not None:
-            exclude = arguments.exclusions(function, exclude, queries)
+            exclude = arguments.exclusions(checks, exclude, queries)
             rule = "exclude must hold indices below the number of keys, but holds"
             checks.require(exclude.values < count, rule, exclude.values)
+        columns = Columns(keys, used=count)
         distances, indices = search(
-            checks.guard(queries), Keys(keys, count), k, metric, exclude, None, exclude_self, name
+            checks.guard(queries), columns, k, metric, exclude, None, exclude_self, name
         )
+        indices = checks.guard_indices(indices)
     return tf.cast(distances, queries.dtype), indices
 
 
@@ -125,26 +136,37 @@ def eager_parts(queries: tf.Tensor, keys: Any, k: Any) -> list[slice]:
     return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
 
 
-class Keys(NamedTuple):
-    """The first `count` rows of `points`, and what an index has made of them beforehand.
+class Columns(NamedTuple):
+    """Keys, and what is known of each: tensors, arrays or variables, and None for the rest.
 
-    Each may be a variable. Only those that a search needs are read, so an export holds no others.
+    Only the first `used` rows are searched.
     """
 
-    points: Any
-    count: Any
+    keys: Any
     ids: Any = None
+    attributes: Any = None
+    squares: Any = None  # of key_squares, for the stock form
     codes: Any = None  # of encode_keys, for the kernel
     centre: Any = None  # which the codes are about
-    squares: Any = None  # of key_squares, for the stock form
-    valid: Any = None  # false for a key that has been removed
-    attributes: Any = None
+    used: Any = None
+    valid: Any = None  # false for a row without a key
+
+    def needed(self, has_where: bool) -> "Columns":
+        """Only those that a search reads here, so that an export holds no others."""
+        unneeded = ["squares"] if SEARCH.kernel_can_run() else ["codes", "centre"]
+        if not has_where:
+            unneeded.append("attributes")
+        return self._replace(**dict.fromkeys(unneeded))
+
+
+def unfilled_distance(metric: str) -> float:
+    return -math.inf if metric == "dot" else math.inf
 
 
 @unconverted
 def search(
     queries: tf.Tensor,
-    keys: Keys,
+    columns: Columns,
     k: Any,
     metric: str,
     exclude: arguments.Exclusions | None = None,
@@ -152,14 +174,13 @@ def search(
     exclude_self: bool = False,
     name: str | None = None,
 ) -> Tensors:
-    """Distances in the compute type, and indices."""
-    dtype, by_kernel = COMPUTE_DTYPES[queries.dtype], SEARCH.kernel_can_run()
-    keys = keys._replace(squares=None) if by_kernel else keys._replace(codes=None, centre=None)
-    keys = keys._replace(attributes=None) if where is None else keys
-    dtypes = queries.dtype, tf.int64, tf.int64, tf.uint8, dtype, dtype, tf.bool, tf.int64
-    points, count, *prepared, valid, attributes = (
-        tf.constant([], kind) if part is None else tf.convert_to_tensor(part)
-        for part, kind in zip(keys, dtypes, strict=True)
+    """Distances in the compute type, and indices. Every negative value of `where` matches all."""
+    wide, by_kernel = COMPUTE_DTYPES[queries.dtype], SEARCH.kernel_can_run()
+    columns = columns.needed(has_where=where is not None)
+    dtypes = Columns(queries.dtype, tf.int64, tf.int64, wide, tf.uint8, wide, tf.int64, tf.bool)
+    keys, ids, attributes, squares, codes, centre, used, valid = (
+        tf.constant([], dtype) if column is None else column
+        for column, dtype in zip(columns, dtypes, strict=True)
     )
     no_columns, nothing = tf.zeros([1, 0], tf.int64), tf.zeros([0], tf.int64)
     values, spans = exclude or (no_columns, None)
@@ -170,13 +191,12 @@ def search(
     def call(
         queries: tf.Tensor, dense: tf.Tensor, spans: tf.Tensor, where: tf.Tensor, **attrs: Any
     ) -> Tensors:
-        inputs = [queries, points, count, tf.zeros([k, 0], tf.int32), dense, *prepared]
-        return SEARCH(
-            *inputs, ragged, spans, valid, attributes, where, metric=metric, name=name, **attrs
-        )
+        inputs = [queries, keys, used, tf.zeros([k, 0], tf.int32), dense, ids, codes, centre]
+        inputs += [squares, ragged, spans, valid, attributes, where]
+        return SEARCH(*inputs, metric=metric, name=name, **attrs)
 
     by_query = [queries, dense, spans, no_columns if where is None else where]
-    if not by_kernel or len(parts := eager_parts(queries, points, k)) == 1:
+    if not by_kernel or len(parts := eager_parts(queries, keys, k)) == 1:
         return call(*by_query, exclude_self=exclude_self)
     # A result that cannot fit must fail now, and not after hours of parts that do.
     rows = len(queries)
@@ -198,7 +218,7 @@ def encode_keys(keys: tf.Tensor, centre: tf.Tensor, metric: str) -> tf.Tensor:
     """The codes that the CPU's kernel screens by. Without kernels, they have no columns."""
     if library.ops is None:
         return tf.zeros([size(keys), 0], tf.uint8)
-    with tf.device("CPU"):
+    with tf.device(HOST):
         return ENCODE_KEYS.raw(keys, centre, metric)
 
 
@@ -215,6 +235,9 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
         None if t is None or t.shape[1:] == [0] else with_shape(t, [None, None])
         for t in (exclude, where)
     )
+    if exclude is not None and exclude.shape[1] is None:
+        # ONNX Runtime reshapes nothing that is empty, so the rows get one place of padding.
+        exclude = tf.pad(exclude, [[0, 0], [0, 1]], constant_values=-1)
     count = tf.minimum(count, tf.cast(size(keys), tf.int64))
     if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
         keys, where = tf.zeros([1, size(keys, 1)], keys.dtype), None
@@ -229,8 +252,7 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
     found = take_rows(keys, tf.maximum(indices, 0))
     found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
     distances = between_rows(queries[:, None], found, metric)
-    unfilled = -math.inf if metric == "dot" else math.inf
-    return tf.where(filled, distances, unfilled), tf.cast(indices, tf.int64)
+    return tf.where(filled, distances, unfilled_distance(metric)), tf.cast(indices, tf.int64)
 
 
 def _stock_neighbors(

@@ -1,6 +1,5 @@
-"""Large tensors that are filled in place, and variables that change together."""
+"""Large tensors that are filled in place. On the host they are NumPy's memory."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,26 +7,37 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import call_unchecked, unconverted
-from tf_normops._tensors import Tensors
+from tf_normops._runtime.private_api import array_view
+from tf_normops._tensors import HOST
 
 _ALIGNMENT = 64  # which TensorFlow's kernels rely on
 
 
-def zeros(shape: Sequence[int], dtype: tf.DType) -> Any:
-    """An array that `as_tensor` need not copy.
+def is_host(device: str) -> bool:
+    """Whether NumPy can reach this device's tensors without copying them."""
+    return device.endswith(HOST)
 
-    Unlike TensorFlow's own memory, the part that is never written takes none, and all of it goes
-    back to the system when it is freed.
+
+def zeros(shape: Sequence[int], dtype: tf.DType, device: str) -> tf.Tensor:
+    """A tensor that `write_rows` may fill.
+
+    Unlike TensorFlow's own memory on the host, the part that is never written takes none, and all
+    of it goes back to the system when it is freed.
     """
-    return _aligned(np.zeros, shape, np.dtype(dtype.as_numpy_dtype))
+    if is_host(device) and math.prod(shape):
+        return _shared(_aligned(np.zeros, shape, np.dtype(dtype.as_numpy_dtype)))
+    with tf.device(device):
+        return tf.zeros(shape, dtype)
 
 
-def copy_of(array: np.ndarray) -> Any:
-    """Like `zeros`, but with these values."""
+def copy_of(array: np.ndarray, device: str) -> tf.Tensor:
+    """tf.constant would take several times as long, for a mask of a million rows."""
     copy = _aligned(np.empty, array.shape, array.dtype)
     copy[...] = array
-    return copy
+    if is_host(device):
+        return _shared(copy)
+    with tf.device(device):
+        return tf.identity(_shared(copy))
 
 
 def _aligned(allocate: Callable[..., np.ndarray], shape: Sequence[int], dtype: np.dtype) -> Any:
@@ -37,47 +47,32 @@ def _aligned(allocate: Callable[..., np.ndarray], shape: Sequence[int], dtype: n
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def as_tensor(array: np.ndarray, device: str) -> tf.Tensor:
-    """Of an array that `zeros` has made. On a CPU they share their memory."""
-    dtype = tf.as_dtype(array.dtype)
-    if array.size == 0:
-        tensor = tf.zeros(array.shape, dtype)
-    elif dtype == tf.bfloat16:  # which NumPy cannot hand over
-        with tf.device("CPU"):
-            tensor = tf.bitcast(as_tensor(array.view(np.uint16), "CPU"), dtype)
-    else:
-        tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    if tensor.device == device:
-        return tensor
-    with tf.device(device):
-        return tf.identity(tensor)
+def _shared(array: np.ndarray) -> tf.Tensor:
+    if array.dtype.name == "bfloat16":  # which NumPy cannot hand over
+        with tf.device(HOST):
+            return tf.bitcast(_shared(array.view(np.uint16)), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def read(variable: tf.Variable) -> tf.Tensor:
-    """Eagerly, and without a copy. `variable.value()` does the same in several times as long."""
-    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+def take_rows(column: Any, rows: slice | np.ndarray) -> Any:
+    """Of a tensor, an array or an entry of a file. A GPU's rows stay on the GPU."""
+    if not tf.is_tensor(column):
+        return column[rows]
+    if is_host(column.device):
+        # NumPy gathers them, since glibc often fails to reuse TensorFlow's aligned blocks. Saving
+        # would then leave a whole copy of the keys behind in the heap.
+        return array_view(column)[rows]
+    with tf.device(column.device):
+        return column[rows] if isinstance(rows, slice) else tf.gather(column, rows)
 
 
-def write_rows(tensor: tf.Tensor, first: int, rows: Any) -> None:
+def write_rows(column: tf.Tensor, first: int, rows: Any) -> None:
     """Into the tensor's own memory. A scatter would make its variable copy it at every read."""
-    if tensor.shape.num_elements():
-        with tf.device(tensor.device):
-            places = np.arange(first, first + len(rows), dtype=np.int32)
-            tf.raw_ops.InplaceUpdate(x=tensor, i=places, v=rows)
-
-
-def assign_together(variables: Sequence[tf.Variable], values: Tensors) -> None:
-    """All or none: it is one call, which Ctrl-C cannot cut short, and it allocates nothing."""
-    assign = _assigner(tuple(value.dtype for value in values))
-    call_unchecked(assign, [*(variable.handle for variable in variables), *values])
-
-
-@functools.cache
-def _assigner(dtypes: tuple[tf.DType, ...]) -> Any:
-    @unconverted
-    def assign(*arguments: tf.Tensor) -> None:
-        for handle, value in zip(arguments[: len(dtypes)], arguments[len(dtypes) :], strict=True):
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-
-    specs = [tf.TensorSpec(None, dtype) for dtype in (*[tf.resource] * len(dtypes), *dtypes)]
-    return tf.function(assign).get_concrete_function(*specs)
+    if not column.shape.num_elements():
+        return
+    end = first + len(rows)
+    if is_host(column.device):
+        array_view(column)[first:end] = array_view(rows) if tf.is_tensor(rows) else rows
+        return
+    with tf.device(column.device):
+        tf.raw_ops.InplaceUpdate(x=column, i=np.arange(first, end, dtype=np.int32), v=rows)

@@ -1,45 +1,81 @@
 """An index in a Keras file.
 
-The entries are "ids", "attributes", "ever_added", and the keys in pieces: "keys", "keys_1", and so
-on. Keras copies each entry as it writes it, which is why the keys are not one. Version 0.2.0 wrote
-only "ids" and "keys".
+The entries are "ids", "attributes", "ever_added", "next_id", and the keys in pieces: "keys",
+"keys_1", and so on. Keras copies each entry as it writes it, which is why the keys are not one.
+Version 0.3.0 had no "next_id", and 0.2.0 had only "ids" and "keys".
 """
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tf_normops._retrieval.key_store import Rows, pieces
+from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._retrieval import buffers
+from tf_normops._retrieval.key_store import History, Snapshot
+from tf_normops._retrieval.table import pieces
 
 
 def _key_entries() -> Iterator[str]:
     return itertools.chain(["keys"], (f"keys_{i}" for i in itertools.count(1)))
 
 
-def write(file: Any, rows: Rows, ever_added: int, length: int) -> None:
-    file["ids"], file["attributes"] = rows.ids, rows.attributes
-    file["ever_added"] = np.array(ever_added, np.int64)
-    keys = rows.keys if len(rows.ids) else [np.zeros((0, length), np.float32)]
-    for name, piece in zip(_key_entries(), keys, strict=False):
-        file[name] = piece
+def write(file: Any, snapshot: Snapshot) -> None:
+    contents = snapshot.contents()
+    rows = np.flatnonzero(contents.valid)
+    file["ids"] = contents.ids[rows]
+    file["attributes"] = np.asarray(buffers.take_rows(contents.attributes, rows))
+    file["ever_added"] = np.array(snapshot.history.ever_added, np.int64)
+    file["next_id"] = np.array(snapshot.history.next_id, np.int64)
+    if not snapshot.size:
+        file["keys"] = np.zeros((0, contents.keys.shape[1]), np.float32)
+    for name, piece in zip(_key_entries(), pieces(contents), strict=False):
+        file[name] = np.asarray(piece.keys)
 
 
-def read(function: str, file: Any, dtype: tf.DType) -> tuple[Rows, int, int]:
-    """The rows, the number of keys ever added, and the keys' length."""
+@dataclass(frozen=True)
+class _Entry:
+    """It is looked up only when it is read, since a sharded file keeps one shard open at a time."""
+
+    file: Any
+    name: str
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self.file[self.name][rows]
+
+
+def read(function: str, file: Any) -> tuple[list[Columns], History]:
+    """The keys, as parts for a new table."""
     names = set(file.keys())
     if missing := {"keys", "ids"} - names:
         raise ValueError(
             f"{function}: the file has no {' and no '.join(sorted(missing))} for this index"
         )
-    parts = list(itertools.takewhile(names.__contains__, _key_entries()))
-    shapes, ids = [file[name].shape for name in parts], np.asarray(file["ids"][...])
-    has_attributes = "attributes" in names
-    attributes = (
-        np.asarray(file["attributes"][...]) if has_attributes else np.zeros((ids.size, 0), int)
-    )
+
+    def array(name: str, default: Any = None) -> Any:
+        return np.asarray(file[name][...]) if name in names else default
+
+    key_names = itertools.takewhile(names.__contains__, _key_entries())
+    keys = [_Entry(file, name, file[name].shape) for name in key_names]
+    ids = array("ids")
+    attributes = array("attributes", np.zeros((ids.size, 0), np.int64))
+    _require_whole(function, [entry.shape for entry in keys], ids, attributes)
+
+    parts, first = [], 0
+    for entry in keys:
+        rows = slice(first, first + entry.shape[0])
+        parts.append(Columns(keys=entry, ids=ids[rows], attributes=attributes[rows]))
+        first = rows.stop
+    counters = int(array("ever_added", 0)), int(array("next_id", 0))
+    return parts, History.of_file(ids, attributes, *counters)
+
+
+def _require_whole(
+    function: str, shapes: list[tuple[int, ...]], ids: np.ndarray, attributes: np.ndarray
+) -> None:
     is_whole = all(len(shape) == 2 and shape[1:] == shapes[0][1:] for shape in shapes) and (
         ids.shape == (sum(shape[0] for shape in shapes),) == attributes.shape[:-1]
     )
@@ -49,11 +85,3 @@ def read(function: str, file: Any, dtype: tf.DType) -> tuple[Rows, int, int]:
             f"shape {ids.shape} and attributes of shape {attributes.shape}, but needs an id and a "
             "row of attributes for each key, all integers from 0"
         )
-
-    def keys() -> Iterator[tf.Tensor]:
-        for name in parts:
-            part = file[name]
-            yield from (tf.cast(part[piece], dtype) for piece in pieces(*part.shape))
-
-    ever_added = int(file["ever_added"][...]) if "ever_added" in names else len(ids)
-    return Rows(keys(), ids, attributes), ever_added, shapes[0][1]

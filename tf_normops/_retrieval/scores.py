@@ -154,11 +154,14 @@ def scores_with_progress(
         function, query_labels=query_labels, key_labels=key_labels
     )
     excluded = Excluded(function, exclude, queries, len(keys), own)
+    key_labels = key_labels[excluded.kept]
     relevant = excluded.relevant(query_labels, key_labels)
     scored = _queries_to_score(function, relevant, warns=not own)
     if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
         return dict.fromkeys(wanted, np.nan)
 
+    if len(excluded.kept) < len(keys):
+        keys = tf.gather(keys, excluded.kept)
     totals, first = dict.fromkeys(wanted, 0.0), 0
     key_labels = np.append(key_labels, -1)  # for a place that cannot be filled
     while first < len(scored) and wanted:

@@ -1,6 +1,7 @@
 """Small uses of TensorFlow's private Python API, most of which save an eager call some time."""
 
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,8 +11,6 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-from tensorflow.python.trackable.autotrackable import AutoTrackable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,47 +41,13 @@ def with_gradient(
     return results
 
 
-class RestoredByOwner(ResourceVariable):
-    """A variable that hands what a checkpoint holds for it to `restore`, and does not take it.
-
-    With the value comes a number that is the same for all variables of one restoration.
-    Making it directly also keeps it one plain variable under any distribution strategy.
-    """
-
-    def __init__(
-        self, value: tf.Tensor, restore: Callable[[tf.Tensor, int], None], **options: Any
-    ) -> None:
-        super().__init__(value, trainable=False, **options)
-        self._restore = restore
-
-    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        if not tf.executing_eagerly():
-            return super()._restore_from_tensors(restored_tensors)
-        (value,) = restored_tensors.values()
-        return self._restore(value, self._update_uid)
-
-
-class HasOptionalVariables(AutoTrackable):
-    """An object with variables that a checkpoint may lack. They are restored if it has them.
-
-    An older checkpoint, which has never heard of them, then still passes `assert_consumed`.
-    """
-
-    def _needless_variables(self) -> Sequence[str]:
-        return ()
-
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children = super()._trackable_children(save_type, **kwargs)
-        may_omit = save_type == "checkpoint" and tf.executing_eagerly()
-        needless = self._needless_variables() if may_omit else ()
-        return {name: child for name, child in children.items() if name not in needless}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        return super()._lookup_dependency(name)  # the cache holds only the children above
+def called_from(function_name: str) -> bool:
+    """Whether a function of this name is on the stack, for where a framework has no hook."""
+    return any(frame.f_code.co_name == function_name for frame, _ in traceback.walk_stack(None))
 
 
 def array_view(tensor: tf.Tensor) -> Any:
-    """An eager tensor as a NumPy array that must not be changed. On a CPU it is no copy."""
+    """An eager tensor as a NumPy array. On a CPU the two share their memory."""
     return tensor._numpy()
 
 

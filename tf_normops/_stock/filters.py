@@ -49,16 +49,18 @@ class Filter:
     """Among so many `rows` of keys. `given` may have one `exclude` or `where` for all queries.
 
     Attributes:
-        eligible: For each key, whether it passes all that the queries share.
+        present: For each row, whether it holds a key.
+        eligible: For each row, whether it also passes all that the queries share.
         queries: `given`, without what they share.
         excludes_many: Whether a query may exclude more than a few ids.
     """
 
     def __init__(self, rows: Any, facts: KeyFacts, given: Queries, ragged: tf.Tensor) -> None:
         self._rows, self._ids, self._attributes = rows, facts.ids, facts.attributes
-        self.eligible = positions(rows) < tf.cast(facts.count, tf.int32)
+        self.present = positions(rows) < tf.cast(facts.count, tf.int32)
         if facts.valid is not None:
-            self.eligible &= facts.valid
+            self.present &= facts.valid
+        self.eligible = self.present
         self.excludes_many = given.spans is not None or not _are_few(given.exclude)
         # Many ids are turned into indices: each into that of the first key that has it.
         self._ragged, self._firsts = ragged, None
@@ -120,9 +122,7 @@ class Filter:
             rows = tf.expand_dims(tf.range(size(queries.exclude)), 1)
             yield tf.cast(rows, tf.int64), tf.cast(queries.exclude, tf.int64)
         if queries.spans is not None:
-            places = tf.ragged.range(*tf.unstack(queries.spans, 2, 1))
-            keys = tf.gather(self._ragged, places.flat_values)
-            yield places.value_rowids(), tf.cast(keys, tf.int64)
+            yield _pairs_in_spans(self._ragged, queries.spans)
 
     def most_queries(self, elements: int) -> Any:
         """How many `apply` can take in tensors of this size, however few keys it is given."""
@@ -132,6 +132,29 @@ class Filter:
 def _are_few(exclude: tf.Tensor | None) -> bool:
     width = 0 if exclude is None else exclude.shape[1]
     return width is not None and width <= (_FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS)
+
+
+def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each value of `ragged` in these spans, and the number of its span. XLA has no ragged ops.
+
+    Under XLA there are always as many pairs as `ragged` has values, and the spare ones get a number
+    past the last span. Only the spans that repeat an earlier one, at a block's end, may be cut off.
+    """
+    begins, ends = tf.unstack(spans, 2, 1)
+    listed_ends = tf.cumsum(ends - begins)  # with the spans laid end to end
+    count = size(ragged) if tracing_for_xla() else tf.cast(listed_ends[-1], tf.int32)
+    boundaries = tf.math.unsorted_segment_sum(
+        tf.ones_like(listed_ends),
+        tf.clip_by_value(listed_ends, 0, tf.cast(count, tf.int64)),
+        count + 1,
+    )
+    rows = tf.cumsum(boundaries[:-1])
+    shifts = tf.gather(ends - listed_ends, tf.minimum(rows, tf.cast(size(spans), tf.int64) - 1))
+    places = tf.cast(positions(count), tf.int64) + shifts
+    # One more value follows, so that there is something to gather even if all spans are empty.
+    values = tf.pad(ragged, [[0, 1]], constant_values=-1)
+    values = tf.gather(values, tf.clip_by_value(places, 0, tf.cast(size(ragged), tf.int64)))
+    return rows, tf.cast(values, tf.int64)
 
 
 def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Tensor:

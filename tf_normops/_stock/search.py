@@ -7,8 +7,11 @@ estimate by more than the error, since no other key can then be as good. Such a 
 The others are searched again. On a GPU, whose matmul has few digits, that is first by a finer
 estimate. A query that is still uncertain is measured exactly against every key.
 
-Outside XLA it uses only ops that ONNX and LiteRT have. Every shape is one that XLA can work out. A
-ragged `exclude` is the exception to both.
+The CPU's form may be exported, and then run on a GPU. So it allows for TF32 too, unless the matmul
+itself shows that it has all its digits.
+
+Every shape is one that XLA can work out. Outside XLA, and but for a ragged `exclude`, it uses only
+ops that ONNX and LiteRT have.
 """
 
 import functools
@@ -24,12 +27,14 @@ from tf_normops._stock.blocks import Block, loop_if_needed, over_blocks
 from tf_normops._stock.bounds import as_many_as, at_bound, never_empty
 from tf_normops._stock.filters import Filter, KeyFacts, Queries, positions
 from tf_normops._stock.metrics import between_rows
+from tf_normops._stock.outlier_keys import OutlierKeys, fixed_estimate
 from tf_normops._stock.similarity import (
     SPLIT_ERROR,
     TF32_ERROR,
     Similarity,
     key_squares,
     least_square,
+    precision_probes,
     split_matmul,
     summation_error,
 )
@@ -44,10 +49,15 @@ _FINE_QUERIES, _FINE_ELEMENTS = 256, 2**24
 RUN_LENGTH = 32
 
 
+# From estimates to the largest of each row, and their columns.
+_Select = Callable[[tf.Tensor], Tensors]
+
+
 class _Shortlist(NamedTuple):
     similarity: Similarity
     estimates: tf.Tensor
     indices: tf.Tensor
+    fixed_estimate: Any  # which the outliers among the keys have
 
 
 def _matmul(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
@@ -102,8 +112,8 @@ class ShortlistSearch:
         self._filter = Filter(size(keys), facts, given, ragged)
         self._count, self._k, self._metric = tf.cast(facts.count, tf.int32), k, metric
         self._squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
-        self._longest = tf.sqrt(tf.reduce_max(self._squares) + least_square(keys))
-        self._all_finite = tf.reduce_sum(self._squares) < math.inf
+        self._outliers = OutlierKeys(self._squares, self._filter.present)
+        self._longest = self._outliers.longest_other
         self._device = "CPU" if targets_cpu() else "GPU"
         self._in_tf32 = self._device == "GPU" and keys.dtype == tf.float32
         # XLA has the matmul itself round its results, which halves the traffic that bounds it.
@@ -154,30 +164,61 @@ class ShortlistSearch:
         columns = [keys, squares, eligible]
         return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
 
-    def _by_matmul(
-        self, columns: Tensors, top_k: Callable[[tf.Tensor], Tensors], queries: Queries
-    ) -> Tensors:
-        """`columns` holds the keys, their squares, and which of them are valid."""
-        similarity, rounding = Similarity(queries.points, self._metric, self._longest), 0.0
+    def _by_matmul(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
+        """`columns` holds the keys, their squares, and which of them are eligible."""
+        similarity = Similarity(queries.points, self._metric, self._longest)
+        fixed = fixed_estimate(self._keys.dtype)
+
+        def best(estimates: tf.Tensor, rows: Queries) -> Tensors:
+            return top_k(self._filter.apply(self._with_outliers(estimates, columns[2]), rows))
+
         if self._in_float16:
             unit = similarity.largest() / 2**15
             estimates = tf.cast(similarity.estimates(_matmul, *columns, unit=unit), tf.float16)
-            estimates, indices = top_k(self._filter.apply(estimates, queries))
+            estimates, indices = best(estimates, queries)
             estimates = tf.cast(estimates, tf.float32) * unit
             # The second term is for a result so small that float16 flushes it to 0.
             rounding = tf.abs(tf.reduce_min(estimates, 1, keepdims=True)) / 2**10 + unit / 2**14
-        else:
-            estimates = similarity.estimates(_matmul, *columns)
-            estimates, indices = top_k(self._filter.apply(estimates, queries))
-        shortlist = _Shortlist(similarity, estimates, indices)
-        return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0, rounding)
+            fixed = fixed_estimate(tf.float16) * unit
+            shortlist = _Shortlist(similarity, estimates, indices, fixed)
+            return self._verified(queries, shortlist, TF32_ERROR, rounding)
+
+        if self._in_tf32 or self._keys.dtype == tf.float64:
+            found = best(similarity.estimates(_matmul, *columns), queries)
+            shortlist = _Shortlist(similarity, *found, fixed)
+            return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0)
+
+        # The probes go along as two more queries, since cutting them off would copy the estimates.
+        count = size(queries.points)
+        probes = precision_probes(tf.gather(self._keys, self._outliers.a_long_key))
+        estimates = similarity.estimates(
+            lambda points, keys: _matmul(tf.concat([points, probes], 0), keys), *columns
+        )
+        found = best(estimates, queries.take(Block(tf.constant(0), count + 2, count).take))
+        shortlist = _Shortlist(similarity, *(part[:count] for part in found), fixed)
+        one, other = estimates[count], estimates[count + 1]
+        has_all_digits = tf.reduce_any((one < other) | (one > other))
+        return self._verified(queries, shortlist, tf.where(has_all_digits, 0.0, TF32_ERROR))
+
+    def _with_outliers(self, estimates: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:
+        def fixed() -> tf.Tensor:
+            keys = tf.minimum(positions(size(eligible)), size(self._keys) - 1)
+            return self._outliers.with_fixed_estimates(
+                estimates, eligible, lambda column: tf.gather(column, keys)
+            )
+
+        # XLA fuses it with the next pass over the estimates. Elsewhere it costs passes of its own.
+        if tracing_for_xla():
+            return fixed()
+        return with_shape(tf.cond(self._outliers.exist, fixed, lambda: estimates), estimates.shape)
 
     def _by_split_matmul(self, queries: Queries) -> Tensors:
         """It copies the keys, and so takes them a block at a time."""
         length = self._length
-        # For a distance the origin moves to a key, in case all points are far from it.
-        centre = self._keys[:1] if "euclidean" in self._metric else tf.zeros([], self._keys.dtype)
-        longest = self._longest * (2 if "euclidean" in self._metric else 1)
+        centre, longest = tf.zeros([], self._keys.dtype), self._longest
+        if "euclidean" in self._metric:  # the origin moves to a key, in case all are far from it
+            centre = tf.gather(self._keys, self._outliers.first_other(self._filter.eligible))
+            longest *= 2
         similarity = Similarity(queries.points - centre, self._metric, longest)
 
         def step(block: Block, best: Tensors) -> tuple[Tensors, Tensors]:
@@ -185,6 +226,7 @@ class ShortlistSearch:
             valid = block.fill_repeats(block.take(self._filter.eligible), False)
             squares = key_squares(keys, self._metric)
             estimates = similarity.estimates(split_matmul, keys, squares, valid)
+            estimates = self._outliers.with_fixed_estimates(estimates, valid, block.take)
             estimates = self._filter.apply(estimates, queries, block.first)
             estimates, columns = _TopK(block.rows, length)(estimates)
             indices = tf.where(columns < block.rows, block.first + columns, self._count)
@@ -194,10 +236,11 @@ class ShortlistSearch:
             return [], [estimates, indices]
 
         block_keys = most(_FINE_ELEMENTS // most(3 * size(self._keys, 1), _FINE_QUERIES), 1)
-        _, best = over_blocks(step, size(self._keys), block_keys)
+        _, (estimates, indices) = over_blocks(step, size(self._keys), block_keys)
         # The sum has three terms for each coordinate, and tensor cores may truncate it.
         error = SPLIT_ERROR + 5 * summation_error(self._keys)
-        return self._verified(queries, _Shortlist(similarity, *best), error)
+        shortlist = _Shortlist(similarity, estimates, indices, fixed_estimate(estimates.dtype))
+        return self._verified(queries, shortlist, error)
 
     def _by_differences(self, query: Queries) -> Tensors:
         distances = between_rows(query.points, self._keys, self._metric)[None]
@@ -212,7 +255,7 @@ class ShortlistSearch:
         self, queries: Queries, shortlist: _Shortlist, product_error: Any, rounding: Any = 0.0
     ) -> Tensors:
         """The best keys of the shortlist, and for each query 1 if it is certain and otherwise 0."""
-        similarity, estimates, indices = shortlist
+        similarity, estimates, indices, fixed = shortlist
         # If this were a slice of the top-k, XLA would sort whole rows.
         last_estimate = tf.reduce_min(estimates, 1, keepdims=True)
         # The shortlist is put in the order of the keys, so that a tie goes to the lower index.
@@ -230,15 +273,19 @@ class ShortlistSearch:
         error += product_error * similarity.product_size(worst) + rounding
         # A matmul with even fewer digits, such as a TPU's, breaks that bound. The shortlist shows
         # how large its errors are.
-        seen = tf.reduce_max(tf.abs(estimates - similarity.exact(distances)), 1, keepdims=True)
+        seen = tf.abs(estimates - similarity.exact(distances))
+        seen = tf.reduce_max(tf.where(tf.abs(estimates) >= fixed, -math.inf, seen), 1, True)
         beaten = (last_estimate + tf.maximum(error, 4 * seen) < similarity.exact(worst))[:, 0]
         if self._metric in ("cosine", "dot"):
             # A zero query ties with every key, and so its shortlist holds the first ones.
             beaten |= tf.reduce_max(tf.abs(queries.points), 1) <= 0
+        # Outliers may have crowded out other keys, or each other.
+        outliers = tf.reduce_sum(tf.cast(estimates >= fixed, tf.int32), 1)
+        beaten &= outliers <= self._length - self._k
         # Unless an estimate has overflowed, a shortlist with room left holds every key that passes.
         holds_all = ((last_estimate <= -math.inf) & (similarity.size_of_terms() < math.inf))[:, 0]
         holds_all &= tf.reduce_sum(tf.abs(queries.points), 1) < math.inf
-        certain = self._all_finite & (holds_all | (beaten & (found[:, -1] >= 0)))
+        certain = holds_all | (beaten & (found[:, -1] >= 0))
         return found, tf.cast(certain, tf.int32)
 
     def _ranked(self, queries: Queries, distances: tf.Tensor, indices: tf.Tensor) -> Tensors:
@@ -249,7 +296,9 @@ class ShortlistSearch:
         # The lowest numbers are kept free to rank an infinite distance, then NaN, then no key.
         lowest = distances.dtype.min
         merit = tf.maximum(distances if self._metric == "dot" else -distances, lowest * 0.999999)
-        merit = tf.where(valid, tf.where(tf.equal(distances, distances), merit, lowest), -math.inf)
+        # ONNX's converter keeps a NaN out of the result only for this very condition.
+        merit = tf.where(tf.not_equal(distances, distances), lowest * 0.9999995, merit)
+        merit = tf.where(valid, merit, -math.inf)
         order = tf.math.top_k(merit, self._k).indices
         return tf.gather(tf.where(valid, indices, -1), order, batch_dims=1), order
 

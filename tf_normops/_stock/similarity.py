@@ -34,13 +34,13 @@ def lengths(points: tf.Tensor) -> tf.Tensor:
 
 
 def key_squares(keys: tf.Tensor, metric: str) -> tf.Tensor:
-    """Their squared lengths; NaN for one whose similarity could not be trusted."""
+    """Their squared lengths; inf for one whose similarity could not be trusted."""
     keys = in_compute_type(keys)
     squares = tf.reduce_sum(keys * keys, 1)
     if metric != "cosine":
         return squares
     underflows = (squares < least_square(keys)) & (tf.reduce_max(tf.abs(keys), 1) > 0)
-    return tf.where(underflows, tf.constant(math.nan, keys.dtype), squares)
+    return tf.where(underflows, tf.constant(math.inf, keys.dtype), squares)
 
 
 def summation_error(points: tf.Tensor) -> Any:
@@ -64,6 +64,18 @@ def split_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     y_coarse, y_fine = parts if y is x else split(y)
     left, right = tf.concat([x_fine, x_coarse, x_coarse], 1), tf.concat([y, y_fine, y_coarse], 1)
     return tf.matmul(left, right, transpose_b=True)
+
+
+def precision_probes(key: tf.Tensor) -> tf.Tensor:
+    """Two more queries, whose results differ only if the matmul keeps the digits of float32.
+
+    A graph cannot ask which device runs it, nor how. But these two are equal once TF32, or any
+    coarser type, has rounded them. Each has a single coordinate, so no order of summing matters.
+    That is one in which `key` is not 0, and it is large enough to outweigh a bias.
+    """
+    largest = tf.argmax(tf.pad(tf.abs(key), [[0, 1]]), output_type=tf.int32)
+    axis = tf.cast(tf.equal(tf.range(size(key)), largest), key.dtype)
+    return tf.constant([[2.0**40], [2.0**40 + 2.0**20]], key.dtype) * axis
 
 
 class Similarity:

@@ -1,38 +1,48 @@
 """The layer that holds keys and searches them."""
 
+import threading
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import Keys, search
-from tf_normops._retrieval import index_file
-from tf_normops._retrieval.key_store import KeyStore, Rows, pieces
-from tf_normops._runtime.private_api import HasOptionalVariables, unconverted
-from tf_normops._runtime.scopes import current_scope
+from tf_normops._ops.nearest_neighbors import Columns, search, unfilled_distance
+from tf_normops._retrieval import index_checkpoint, index_file
+from tf_normops._retrieval.key_store import MAX_KEYS, History, KeyStore
+from tf_normops._retrieval.table import Layout, key_count, pieces
+from tf_normops._runtime.private_api import called_from, tracing_for_xla, unconverted
+from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import least, size
+from tf_normops.layers import _index_arguments as index_arguments
 from tf_normops.layers._base import Layer, Shape, register
+
+# Several threads may each make the first use of an index, and only one store must come of that.
+_building = threading.Lock()
 
 
 @register
-class NearestNeighbors(HasOptionalVariables, Layer):
+class NearestNeighbors(HasOwnEntries, Layer):
     """An index for exact search. See `tf_normops.nearest_neighbors`.
 
     Called on queries, it returns the distances and the ids of each one's `k` best keys. A place
     that cannot be filled has id -1. The keys are saved and exported with the model, and a traced
     model sees later changes. They are not among its `weights`.
 
-    Every change runs eagerly, and happens wholly or not at all. An eager search in another thread
-    sees the old contents or the new. A traced one must not run during a change.
+    Every change runs eagerly, and happens wholly or not at all. A search or a save in another
+    thread sees the old contents or the new.
+
+    Args:
+        k: How many keys each query gets.
+        metric: As in `tf_normops.nearest_neighbors`.
+        capacity: The most keys that it will hold, which lets it grow under XLA.
 
     Call args:
         queries: Of shape `(N, D)`.
         exclude: The ids that a query must not be given: `(N, E)` or ragged, or `(E,)` for all.
         where: `(N, A)`, or `(A,)` for all queries. A key is eligible if its attributes equal this
-            in every column that is not negative.
+            in every column that is not `tf_normops.ANY`.
 
     >>> index = tf_normops.layers.NearestNeighbors(k=2)
     >>> index.add([[0.0], [5.0], [3.0]], ids=[70, 80, 90])
@@ -46,12 +56,24 @@ class NearestNeighbors(HasOptionalVariables, Layer):
     _function = "nearest_neighbors"
     _has_state = True
 
-    def __init__(self, k: int = 10, metric: str = "euclidean", **kwargs: Any) -> None:
+    def __init__(
+        self, k: int = 10, metric: str = "euclidean", *, capacity: int | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**{"autocast": False, **kwargs})
-        self.k = arguments.integer(type(self).__name__, "k", k)
+        name = type(self).__name__
+        self.k = arguments.integer(name, "k", k)
         if self.k < 1:
-            raise ValueError(f"{type(self).__name__}: k is {k}, but must be 1 or more")
-        self._metric = arguments.choice(type(self).__name__, "metric", metric, SEARCH_METRICS)
+            raise ValueError(f"{name}: k is {k}, but must be 1 or more")
+        self._metric = arguments.choice(name, "metric", metric, SEARCH_METRICS)
+        if capacity is not None:
+            capacity = arguments.integer(name, "capacity", capacity)
+            if not 1 <= capacity <= MAX_KEYS:
+                raise ValueError(
+                    f"{name}: capacity is {capacity}, but must be from 1 to {MAX_KEYS}"
+                )
+        self._capacity = capacity
+        # Without a capacity, XLA would keep the index from growing, so Keras must not turn it on.
+        self.supports_jit = capacity is not None
         # Keras would convert a list number by number, and round ids as it went.
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
@@ -61,44 +83,64 @@ class NearestNeighbors(HasOptionalVariables, Layer):
         """It cannot be changed, since the keys are encoded for it."""
         return self._metric
 
-    def build(self, input_shape: Shape) -> None:
-        if len(input_shape) != 2 or input_shape[1] is None:
-            raise ValueError(
-                f"{type(self).__name__}: got shape {input_shape}, but needs (rows, features) with "
-                "a known number of features"
-            )
-        # Keras's own weights cannot grow, so the store has TensorFlow's variables. Checkpoints and
-        # exports find those as attributes of the layer.
-        with tf.init_scope():
-            self._store = KeyStore(input_shape[1], tf.as_dtype(self.dtype), self.metric)
-        for name, variable in self._store.variables._asdict().items():
-            setattr(self, f"_{name}", variable)
-
-    def _needless_variables(self) -> list[str]:
-        return [f"_{name}" for name in self._store.needless_columns()] if self.built else []
+    @property
+    def capacity(self) -> int | None:
+        """It cannot be changed, since programs are compiled for it."""
+        return self._capacity
 
     @property
     def size(self) -> int:
         """The number of keys."""
-        return self._store.size if self.built else 0
+        return self._store.snapshot().size if self.built else 0
+
+    def build(self, input_shape: Shape) -> None:
+        name = type(self).__name__
+        if len(input_shape) != 2 or input_shape[1] is None:
+            raise ValueError(
+                f"{name}: got shape {input_shape}, but needs (rows, features) with a known number "
+                "of features"
+            )
+        with _building, tf.init_scope():
+            if not hasattr(self, "_store"):
+                device = tf.zeros([1]).device
+                layout = Layout(input_shape[1], tf.as_dtype(self.dtype), self.metric, device)
+                # Keras's own weights cannot grow, so the store has TensorFlow's variables.
+                store = KeyStore(layout, self.capacity, index_checkpoint.saved_values)
+                self._entries = index_checkpoint.SavedEntries(store)
+                self._store = store
+        self._require_length(name, "the input", input_shape)
+
+    def _build_for(self, function: str, argument: str, shape: Any) -> None:
+        if not self.built:
+            self.build((None, *shape[1:]))
+        self._require_length(function, argument, shape)
+
+    def _require_length(self, function: str, argument: str, shape: Any) -> None:
+        length = self._store.layout.length
+        if not tf.TensorShape(shape).is_compatible_with([None, length]):
+            raise ValueError(
+                f"{function}: {argument} has shape {shape}, but this index takes (rows, {length})"
+            )
 
     def contents(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The keys, their ids and their attributes, in the order of adding."""
         self._require_eager("contents")
         if not self.built:
             return tf.zeros([0, 0], self.dtype), tf.zeros([0], tf.int64), tf.zeros([0, 0], tf.int64)
-        rows, _ = self._store.contents()
-        keys = tf.concat([tf.zeros([0, self._store.length], self.dtype), *rows.keys], 0)
-        return keys, tf.constant(rows.ids), tf.constant(rows.attributes)
+        held = self._store.snapshot().contents()
+        found = [Columns(held.keys[:0], held.ids[:0], held.attributes[:0]), *pieces(held)]
+        keys = tf.concat([piece.keys for piece in found], 0)
+        ids = tf.concat([piece.ids for piece in found], 0)
+        return keys, ids, tf.concat([piece.attributes for piece in found], 0)
 
     def add(self, keys: Any, ids: Any = None, attributes: Any = None) -> None:
         """Adds keys.
 
         Args:
             keys: Of shape `(M, D)`.
-            ids: Integers from 0. By default they go on from the number of keys ever added.
-            attributes: `(M, A)` integers from 0, for `where`. The first call fixes A, until
-                `reset`.
+            ids: Integers from 0. By default they go on from the number of keys ever added, or from
+                one past the largest id ever held if that is more.
+            attributes: `(M, A)` integers from 0, for `where`. The first call fixes A.
         """
         self._put(self._require_eager("add"), keys, ids, attributes, replaces=False)
 
@@ -111,14 +153,19 @@ class NearestNeighbors(HasOptionalVariables, Layer):
 
     def remove(self, ids: Any) -> int:
         """Removes every key that has one of these ids, and returns how many there were."""
-        ids = arguments.integer_array(self._require_eager("remove"), "ids", ids).ravel()
-        return self._store.change(None, ids) if self.built else 0
+        name = self._require_eager("remove")
+        ids = arguments.integer_array(name, "ids", ids).ravel()
+        return self._store.change(name, None, ids) if self.built else 0
 
     def reset(self) -> None:
-        """Removes all keys, and starts the default ids and the attributes anew."""
-        self._require_eager("reset")
+        """Removes all keys, and starts the default ids anew.
+
+        The number of attributes is free again too, unless the index has a capacity or has been
+        traced under XLA.
+        """
+        name = self._require_eager("reset")
         if self.built:
-            self._store.replace()
+            self._store.replace(name, [], History())
 
     def _require_eager(self, method: str) -> str:
         """Returns the method's name, for its errors."""
@@ -128,61 +175,47 @@ class NearestNeighbors(HasOptionalVariables, Layer):
         return name
 
     def _put(self, name: str, keys: Any, ids: Any, attributes: Any, replaces: bool) -> None:
-        # An array is converted piece by piece, since it may be very large.
-        is_array = isinstance(keys, np.ndarray) and keys.dtype.kind in "fiu"
-        keys = keys if is_array else arguments.tensor(name, "keys", keys, self.dtype)
-        if len(keys.shape) != 2:
-            raise ValueError(f"{name}: keys has shape {keys.shape}, but must be (rows, features)")
-        count, length = keys.shape
-        if ids is not None:
-            ids = _counting_numbers(name, "ids", ids, [(count,), (count, 1)]).ravel()
-        if attributes is not None:
-            attributes = _counting_numbers(name, "attributes", attributes, [(count, None)])
-        self._build_for(name, "keys", keys.shape)
-
-        with self._store.changing:
-            given = 0 if attributes is None else attributes.shape[1]
-            fixed = self._store.attribute_count
-            if fixed not in (None, given):
-                raise ValueError(
-                    f"{name}: each key of this index has {fixed} attributes, but these have {given}"
-                )
-            rows = Rows(
-                (tf.cast(keys[piece], self.dtype) for piece in pieces(count, length)),
-                self._store.ever_added + np.arange(count) if ids is None else ids,
-                np.zeros((count, 0), np.int64) if attributes is None else attributes,
-            )
-            self._store.change(rows, ids if replaces else None)
+        added = index_arguments.added_keys(name, keys, ids, attributes, tf.as_dtype(self.dtype))
+        if added.keys.shape == (0, 0):  # as from an unused index, which knows no length
+            return
+        self._build_for(name, "keys", added.keys.shape)
+        if len(added.keys) or added.attributes.shape[1]:
+            self._store.change(name, added, added.ids if replaces else None)
 
     @unconverted
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = type(self).__name__
-        given = dict(zip(("queries", "exclude", "where")[: len(args)], args, strict=True), **kwargs)
-        queries = given.pop("queries")
-        if isinstance(queries, np.ndarray | list | tuple):  # Keras builds only on a tensor
-            queries = arguments.tensor(name, "queries", queries, self.dtype)
-        if tf.is_tensor(queries) and "exclude" in given:  # Keras would walk a long list many times
-            given["exclude"] = arguments.rows_as_tensor(name, given["exclude"])
-        return super().__call__(queries, **given)
+    def __call__(self, queries: Any, exclude: Any = None, where: Any = None, **kwargs: Any) -> Any:
+        queries, filters = index_arguments.for_keras(
+            type(self).__name__, queries, exclude, where, tf.as_dtype(self.dtype)
+        )
+        return super().__call__(queries, **filters, **kwargs)
 
     def call(
         self, queries: tf.Tensor, exclude: Any = None, where: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         name = type(self).__name__
-        queries = tf.cast(arguments.tensor(name, "queries", queries, self.dtype), self.dtype)
+        checks = arguments.Checks(name)
+        queries = arguments.real_tensor(name, "queries", queries, tf.as_dtype(self.dtype))
         self._build_for(name, "queries", queries.shape)
-        exclude = None if exclude is None else arguments.exclusions(name, exclude, queries)
-        if current_scope().portable and not tf.executing_eagerly():
-            with tf.init_scope():  # an export should carry no spare rows, and no removed keys
-                self._store.trim()
-
-        keys = self._store.for_search()
+        if exclude is not None:
+            exclude = arguments.exclusions(checks, exclude, queries)
+        is_valid = None
         if where is not None:
-            where, checks = arguments.where(name, where, queries), arguments.Checks(name)
-            keys = keys._replace(attributes=_checked_attributes(checks, keys, size(where, 1)))
-            queries = checks.guard(queries)
-        distances, indices = search(queries, keys, self.k, self.metric, exclude, where)
-        ids = tf.gather(tf.convert_to_tensor(keys.ids), tf.maximum(indices, 0))
+            where, is_valid = arguments.where(checks, where, queries)
+
+        if tracing_for_xla():
+            with tf.init_scope():
+                self._store.prepare_for_xla(None if where is None else where.shape[1])
+        columns = self._store.columns_for_search(has_where=where is not None)
+        if where is not None:
+            columns = columns._replace(attributes=_checked_attributes(checks, columns, where))
+        queries = checks.guard(queries)
+        distances, indices = search(queries, columns, self.k, self.metric, exclude, where)
+
+        indices = checks.guard_indices(indices)
+        if is_valid is not None:
+            indices = tf.where(is_valid, indices, tf.constant(-1, tf.int64))
+            distances = tf.where(is_valid, distances, unfilled_distance(self.metric))
+        ids = tf.gather(columns.ids, tf.maximum(indices, 0))
         return tf.cast(distances, self.dtype), tf.where(indices < 0, indices, ids)
 
     def compute_output_shape(self, queries_shape: Shape) -> tuple[Shape, Shape]:
@@ -195,54 +228,56 @@ class NearestNeighbors(HasOptionalVariables, Layer):
         return keras.KerasTensor(shape, self.dtype), keras.KerasTensor(shape, "int64")
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "k": self.k, "metric": self.metric}
+        options = {"k": self.k, "metric": self.metric, "capacity": self.capacity}
+        return {**super().get_config(), **options}
+
+    @property
+    def weights(self) -> Any:
+        # The legacy format saves a layer's weights alone, and has no hook for anything else.
+        if called_from("save_model_to_hdf5"):
+            raise ValueError(
+                f"{type(self).__name__}: the legacy .h5 format cannot hold the keys of an index; "
+                "save the model as a .keras file"
+            )
+        return super().weights
 
     def save_own_variables(self, store: Any) -> None:
         if self.built:
-            index_file.write(store, *self._store.contents(), self._store.length)
+            index_file.write(store, self._store.snapshot())
 
     def load_own_variables(self, store: Any) -> None:
         # An index that had never been used has left no entries.
-        if not list(store.keys()) and self.size == 0:
-            return
-        name = type(self).__name__
-        rows, ever_added, length = index_file.read(name, store, tf.as_dtype(self.dtype))
-        self._build_for(name, "the file's keys", (len(rows.ids), length))
-        self._store.replace(rows, ever_added)
+        if list(store.keys()) or self.size:
+            self._load(*index_file.read(type(self).__name__, store))
 
-    def _build_for(self, function: str, argument: str, shape: Any) -> None:
+    def _saved_entries(self, is_checkpoint: bool) -> dict[str, tf.Variable]:
         if not self.built:
-            self.build((None, *shape[1:]))
-        if not tf.TensorShape(shape).is_compatible_with([None, self._store.length]):
-            raise ValueError(
-                f"{function}: {argument} has shape {shape}, but this index takes (rows, "
-                f"{self._store.length})"
-            )
+            return {}
+        return self._entries.of_checkpoint if is_checkpoint else self._entries.of_saved_model
+
+    def _entry_dtype(self, name: str) -> tf.DType | None:
+        if not index_checkpoint.is_entry(name):
+            return None
+        return index_checkpoint.entry_dtype(name, tf.as_dtype(self.dtype))
+
+    def _restore_entries(self, entries: Entries) -> None:
+        part, history = index_checkpoint.read(entries)
+        self._load([part], history)
+
+    def _load(self, parts: list[Columns], history: History) -> None:
+        name = type(self).__name__
+        shape = sum(map(key_count, parts)), parts[0].keys.shape[1]
+        self._build_for(name, "the file's keys", shape)
+        self._store.replace(name, parts, history)
 
 
-def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Shape]) -> np.ndarray:
-    """Integers from 0, in one of these shapes."""
-    array = arguments.integer_array(function, argument, value)
-    if not any(map(tf.TensorShape(array.shape).is_compatible_with, shapes)):
-        raise ValueError(
-            f"{function}: {argument} has shape {array.shape}, but must have shape {shapes[0]}, "
-            "with a row for each key"
-        )
-    if array.min(initial=0) < 0:
-        raise ValueError(f"{function}: {argument} holds {array.min()}, but must not be negative")
-    return array
-
-
-def _checked_attributes(checks: arguments.Checks, keys: Keys, where_columns: Any) -> tf.Tensor:
+def _checked_attributes(checks: arguments.Checks, columns: Columns, where: tf.Tensor) -> tf.Tensor:
     """An index that is still new takes any `where`, and its attributes are padded to match."""
-    attributes = tf.convert_to_tensor(keys.attributes)
-    columns = size(attributes, 1)
-    is_new = tf.equal(keys.count, 0) & tf.equal(columns, 0)
+    have, wanted = size(columns.attributes, 1), size(where, 1)
+    if isinstance(have, int) and isinstance(wanted, int) and have == wanted:
+        return columns.attributes
+    is_new = tf.equal(columns.used, 0) & tf.equal(have, 0)
     rule = "where must have a column for each attribute of the keys, whose number is"
-    checks.require(tf.equal(where_columns, columns) | is_new, rule, columns)
-    missing = where_columns * (1 - least(columns, 1))
-    return (
-        tf.pad(attributes, [[0, 0], [0, missing]])
-        if tf.is_tensor(missing) or missing
-        else attributes
-    )
+    checks.require(tf.equal(wanted, have) | is_new, rule, have)
+    missing = wanted * (1 - least(have, 1))
+    return tf.pad(columns.attributes, [[0, 0], [0, missing]])

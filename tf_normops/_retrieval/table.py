@@ -1,0 +1,122 @@
+"""The columns of an index, and how keys get into them.
+
+A *table* is a whole set of `Columns` on one device, with spare rows at its end. Keys come to it in
+*parts*: `Columns` with only keys, ids and attributes, and perhaps a NumPy mask of the valid rows.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops._ops.nearest_neighbors import Columns, encode_keys
+from tf_normops._retrieval import buffers
+from tf_normops._stock.search import RUN_LENGTH
+from tf_normops._stock.similarity import key_squares
+from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
+
+# Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
+PIECE_COORDINATES = 2**20
+_KEYS_FOR_THE_CENTRE = 256
+
+
+def key_count(part: Columns) -> int:
+    return len(part.ids) if part.valid is None else int(np.count_nonzero(part.valid))
+
+
+def _slices(count: int, length: int) -> Iterator[slice]:
+    step = max(PIECE_COORDINATES // max(length, 1), 1)
+    for first in range(0, count, step):
+        yield slice(first, min(first + step, count))
+
+
+def pieces(part: Columns) -> Iterator[Columns]:
+    """Its valid rows, as small parts that are made only when they are needed."""
+    valid_rows = None if part.valid is None else np.flatnonzero(part.valid)
+    for places in _slices(key_count(part), part.keys.shape[1]):
+        rows = places if valid_rows is None else valid_rows[places]
+        yield Columns(
+            keys=buffers.take_rows(part.keys, rows),
+            ids=buffers.take_rows(part.ids, rows),
+            attributes=buffers.take_rows(part.attributes, rows),
+        )
+
+
+def rows_for(keys: int) -> int:
+    """Whole runs, or the stock search would pad a copy of the keys. It also needs one at least."""
+    return int(ceil_div(max(keys, 1), RUN_LENGTH) * RUN_LENGTH)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all the tables of one index have in common."""
+
+    length: int
+    dtype: tf.DType
+    metric: str
+    device: str
+
+    def table(self, parts: list[Columns], rows: int, attribute_count: int | None) -> Columns:
+        """A new table of these keys, which shares nothing with any other. It has no codes yet."""
+        size = sum(map(key_count, parts))
+        wide = COMPUTE_DTYPES[self.dtype]
+        table = Columns(
+            keys=buffers.zeros([rows, self.length], self.dtype, self.device),
+            ids=buffers.zeros([rows], tf.int64, self.device),
+            attributes=buffers.zeros([rows, attribute_count or 0], tf.int64, self.device),
+            squares=buffers.zeros([rows], wide, self.device),
+            codes=buffers.zeros([rows, 0], tf.uint8, self.device),
+            centre=buffers.zeros([self.length], wide, self.device),
+        )
+        self.write(table, 0, parts)
+        return self.with_valid_rows(table, size, np.arange(rows) < size)
+
+    def with_valid_rows(self, table: Columns, used: int, valid: np.ndarray) -> Columns:
+        return table._replace(
+            used=buffers.copy_of(np.array(used, np.int64), self.device),
+            valid=buffers.copy_of(valid, self.device),
+        )
+
+    def write(self, table: Columns, first: int, parts: Iterable[Columns]) -> None:
+        """Fills the rows from `first` on, and leaves it to the caller to mark them as valid."""
+        for part in parts:
+            for piece in pieces(part):
+                keys, squares = self._converted(piece)
+                buffers.write_rows(table.keys, first, keys)
+                buffers.write_rows(table.squares, first, squares)
+                buffers.write_rows(table.ids, first, piece.ids)
+                buffers.write_rows(table.attributes, first, piece.attributes)
+                if table.codes.shape.num_elements():
+                    codes = encode_keys(keys, table.centre, self.metric)
+                    buffers.write_rows(table.codes, first, codes)
+                first += len(piece.ids)
+
+    def squares_are_finite(self, part: Columns) -> bool:
+        return all(np.isfinite(self._converted(piece)[1]).all() for piece in pieces(part))
+
+    def _converted(self, piece: Columns) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys as a table holds them, and their squares."""
+        with tf.device(self.device):
+            keys = tf.cast(piece.keys, self.dtype)
+            # The cosine's squares serve every metric, and so a checkpoint fits any.
+            return keys, key_squares(keys, "cosine")
+
+    def with_codes(self, table: Columns) -> Columns:
+        """For a new table. Only the CPU's kernel reads codes, so a GPU's table gets none."""
+        if not buffers.is_host(self.device):
+            return table
+        size = int(table.used)
+        sample = buffers.take_rows(table.keys, slice(0, size, size // _KEYS_FOR_THE_CENTRE + 1))
+        sample = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
+        mean = (sample / max(len(sample), 1)).sum(0)
+        centre = buffers.zeros([self.length], table.centre.dtype, self.device)
+        buffers.write_rows(centre, 0, mean)
+
+        no_keys = buffers.take_rows(table.keys, slice(0))
+        width = encode_keys(no_keys, centre, self.metric).shape[1]
+        codes = buffers.zeros([len(table.keys), width], tf.uint8, self.device)
+        for rows in _slices(size, self.length):
+            keys = buffers.take_rows(table.keys, rows)
+            buffers.write_rows(codes, rows.start, encode_keys(keys, centre, self.metric))
+        return table._replace(codes=codes, centre=centre)

@@ -1,0 +1,97 @@
+"""Converts and checks what the methods of the index are given."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_normops import _arguments as arguments
+from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._runtime.private_api import called_from
+from tf_normops.layers._base import Shape
+
+
+def added_keys(function: str, keys: Any, ids: Any, attributes: Any, dtype: tf.DType) -> Columns:
+    """As a part for a table. Its ids are None if they are to be the default ones."""
+    arguments.refuse_unless_ordered(function, "keys", keys)
+    keys = arguments.unpacked(keys)
+    # An array is converted piece by piece later, since it may be very large.
+    if not (isinstance(keys, np.ndarray) and keys.dtype.kind in "fiu"):
+        keys = arguments.real_tensor(function, "keys", keys, dtype)
+    if keys.shape == (0,):
+        keys = tf.zeros([0, 0], dtype)
+    if len(keys.shape) != 2:
+        raise ValueError(f"{function}: keys has shape {keys.shape}, but must be (rows, features)")
+    count = len(keys)
+    if ids is not None:
+        ids = _counting_numbers(function, "ids", ids, [(count,), (count, 1)]).ravel()
+    if attributes is None:
+        attributes = np.zeros((count, 0), np.int64)
+    else:
+        attributes = _counting_numbers(function, "attributes", attributes, [(count, None)])
+    return Columns(keys=keys, ids=ids, attributes=attributes)
+
+
+def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Shape]) -> np.ndarray:
+    """Integers from 0, in one of these shapes."""
+    arguments.refuse_unless_ordered(function, argument, value)
+    array = arguments.integer_array(function, argument, value, flags=argument == "attributes")
+    if not any(map(tf.TensorShape(array.shape).is_compatible_with, shapes)):
+        raise ValueError(
+            f"{function}: {argument} has shape {array.shape}, but must have shape {shapes[0]}, "
+            "with a row for each key"
+        )
+    if array.min(initial=0) < 0:
+        raise ValueError(f"{function}: {argument} holds {array.min()}, but must not be negative")
+    return array
+
+
+def for_keras(
+    function: str, queries: Any, exclude: Any, where: Any, dtype: tf.DType
+) -> tuple[Any, dict[str, Any]]:
+    """The queries, and the filters that are given, as Keras's `__call__` should see them.
+
+    Keras builds only on a tensor, walks a list many times, and stores a model's constants.
+    """
+    filters = {"exclude": exclude, "where": where}
+    filters = {name: value for name, value in filters.items() if value is not None}
+    if isinstance(queries, keras.KerasTensor):
+        return queries, {
+            name: _in_a_model(function, name, value, queries) for name, value in filters.items()
+        }
+    if not tf.is_tensor(queries):
+        queries = arguments.real_tensor(function, "queries", queries, dtype)
+    convert = {"exclude": arguments.id_lists, "where": arguments.where_tensor}
+    return queries, {
+        name: value if _is_symbolic(value) else convert[name](function, value)
+        for name, value in filters.items()
+    }
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, keras.KerasTensor)
+
+
+def _in_a_model(function: str, argument: str, value: Any, queries: keras.KerasTensor) -> Any:
+    """A filter of a functional model. One that is being loaded from a file is never refused."""
+    is_loading = called_from("functional_from_config")
+    if _is_symbolic(value):
+        has_a_batch_axis = len(value.shape) == 1 and value.shape[0] in (None, queries.shape[0])
+        if has_a_batch_axis and not is_loading:
+            raise ValueError(
+                f"{function}: {argument} is an input of shape {value.shape}, which would be one "
+                "row for the whole batch; for one value a query, use keras.Input((1,))"
+            )
+        return value
+    changing = keras.KerasTensor | keras.Variable | tf.Variable
+    if any(isinstance(item, changing) for item in keras.tree.flatten(value)):
+        return value
+    if argument == "exclude":
+        is_dense = isinstance(value, np.ndarray) and value.dtype != object
+        return value if is_dense else arguments.checked_item(function, argument, value)
+    values = arguments.where_tensor(function, value).numpy()
+    if is_loading:  # before 0.4.0, every negative value matched all keys
+        values = np.where(values < 0, arguments.ANY, values)
+    arguments.require_known_where(function, values)
+    return values.tolist()
