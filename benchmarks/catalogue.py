@@ -17,6 +17,7 @@ import tensorflow as tf
 import tf_normops
 from benchmarks.common import real_data
 from benchmarks.common.steps import resident_bytes
+from tf_normops import ANY
 from tf_normops.layers import NearestNeighbors
 
 
@@ -39,16 +40,16 @@ def filters(form: str) -> None:
             index,
             queries,
             "where",
-            np.c_[rng.integers(100, size=1024), [-1] * 1024],
+            np.c_[rng.integers(100, size=1024), [ANY] * 1024],
         ),
         "a region for each query": (
             index,
             queries,
             "where",
-            np.c_[[-1] * 1024, rng.integers(2, size=1024)],
+            np.c_[[ANY] * 1024, rng.integers(2, size=1024)],
         ),
-        "one category for all": (index, queries, "where", [7, -1]),
-        "one region for all": (index, queries, "where", [-1, 1]),
+        "one category for all": (index, queries, "where", [7, ANY]),
+        "one region for all": (index, queries, "where", [ANY, 1]),
         "the 20 nearest excluded": (index, queries, "exclude", nearest[:, :20]),
         "the 2,000 nearest excluded": (index, queries, "exclude", nearest),
         "2,000 excluded at random": (

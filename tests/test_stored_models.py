@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import counter
 from op_table import OPS, model_of_every_layer
 from packaging.version import Version
 from reference import normal
@@ -89,10 +90,25 @@ def store_catalogue(folder):
     model.save_weights(folder / "index.weights.h5")
 
 
+def store_served_index(folder):
+    """It holds the codes, and the kernel that reads them. Version 0.2.0 had no attributes."""
+    index, inputs = layers.NearestNeighbors(3), [keras.Input((32,))]
+    if tf_normops.__version__ == "0.2.0":
+        index.add(INDEX_KEYS, np.arange(2100) + 2**40)
+        outputs = index(inputs[0])
+    else:
+        index.add(INDEX_KEYS, np.arange(2100) + 2**40, np.arange(2100)[:, None] % 2)
+        index.remove([2**40])
+        inputs.append(keras.Input((1,), dtype="int64"))
+        outputs = index(inputs[0], where=inputs[1])
+    keras.Model(inputs, outputs).export(folder / "served_index", verbose=False)
+
+
 def store(folder):
     (folder / "catalogue").mkdir(parents=True)
     store_catalogue(folder / "catalogue")
     store_index(folder)
+    store_served_index(folder)
     keras.utils.set_random_seed(0)
     model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
     model.compile("sgd", "mse")
@@ -143,7 +159,7 @@ def test_a_stored_index_finds_its_keys_and_takes_more(path, restore):
     expected = tf_normops.nearest_neighbors(queries, INDEX_KEYS, 3)[1] + 2**40
     np.testing.assert_array_equal(model(queries)[1], expected)
     model.get_layer("index").add(queries)
-    np.testing.assert_array_equal(model(queries)[1][:, 0], 2100 + np.arange(len(queries)))
+    np.testing.assert_array_equal(model(queries)[1][:, 0], 2**40 + 2100 + np.arange(len(queries)))
 
 
 @pytest.mark.parametrize("restore", [restore_checkpoint, load_weights])
@@ -165,6 +181,26 @@ def test_saved_model(folder):
     assert set(results) == set(expected) - {"x", "y"}
     for name, result in results.items():
         np.testing.assert_allclose(result, expected[name], 1e-5, 1e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.4.0"])
+def test_a_served_index_searches_by_its_stored_codes(version):
+    loaded = tf.saved_model.load(STORED / version / "served_index")
+    # For so few queries the kernel makes no codes of its own.
+    queries = INDEX_KEYS[::300] + np.float32(0.01)
+    anything = -1 if version == "0.3.0" else tf_normops.ANY
+    cases = [([queries], [])]
+    if version != "0.2.0":
+        even = np.arange(0, 2100, 2)
+        cases = [([queries, np.full((7, 1), n)], out) for n, out in [(anything, [0]), (1, even)]]
+    for inputs, excluded in cases:
+        before = counter("screened_tasks")
+        found = tf.nest.flatten(loaded.serve(inputs if len(inputs) > 1 else queries))
+        assert counter("screened_tasks") > before
+        distances, indices = tf_normops.nearest_neighbors(queries, INDEX_KEYS, 3, exclude=excluded)
+        np.testing.assert_allclose(found[0], distances, 1e-4)
+        np.testing.assert_array_equal(found[1], indices + 2**40)
 
 
 def test_every_op_and_layer_is_stored():

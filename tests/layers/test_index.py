@@ -24,7 +24,7 @@ def model_of(index):
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_keys_added_after_tracing_are_found(jit_compile, form):
-    index = NearestNeighbors(3)
+    index = NearestNeighbors(3, capacity=2500 if jit_compile else None)
     search, count = tf.function(model_of(index), jit_compile=jit_compile), 0
     distances, ids = search(QUERIES)
     assert (ids.numpy() == -1).all() and (distances.numpy() == np.inf).all()
@@ -46,14 +46,17 @@ def test_adding_copies_each_key_only_a_few_times(monkeypatch):
     index, copied = NearestNeighbors(), []
     index.build((None, 32))
     built = index._store._built
-    monkeypatch.setattr(
-        index._store,
-        "_built",
-        lambda rows, *more: (copied.append(len(rows.ids)), built(rows, *more))[1],
-    )
+
+    def counted(*arguments):
+        snapshot = built(*arguments)
+        copied.append(snapshot.size)
+        return snapshot
+
+    monkeypatch.setattr(index._store, "_built", counted)
 
     def address():
-        return index._keys.value()._numpy().ctypes.data  # which, unlike numpy(), is no copy
+        keys = index._store.variables.keys.value()
+        return keys._numpy().ctypes.data  # which, unlike numpy(), is no copy
 
     index.add(KEYS[:10])
     for first in range(10, 2500, 10):
@@ -108,14 +111,19 @@ def test_every_export(metric, device, tmp_path):
         index.add(keys, attributes=np.arange(len(keys))[:, None] % 2)
     index.add(np.tile(QUERIES[1:2], (40, 1)), [9] * 40, np.ones((40, 1)))
     index.remove([2504])
+    # A key with a NaN comes after all others, and a long one is excluded like any other.
+    index.add([KEYS[0] * np.nan, KEYS[0], QUERIES[4] * 1e6], [3000, 3001, 9], [[4]] * 3)
     exclude = np.array([[2502, 9, *[-1] * (width - 2)]] * 6)
-    where = np.int32([[0], [1], [-1], [1], [0], [5]])
-    distances, ids = model([QUERIES, exclude, where])
-    np.testing.assert_array_equal(ids.numpy()[[0, 5]], [[2500, 2506, 2508], [-1] * 3])
+    where = np.int32([[0], [1], [tf_normops.ANY], [4], [-1], [5]])
+    valid_where = np.where(where == -1, 5, where)
+    distances, ids = model([QUERIES, exclude, valid_where])
+    np.testing.assert_array_equal(
+        ids.numpy()[[0, 3, 4, 5]], [[2500, 2506, 2508], [3001, 3000, -1], [-1] * 3, [-1] * 3]
+    )
     np.savez(tmp_path / "data.npz", QUERIES, exclude, where, distances, ids)
     model.export(tmp_path / "fused", verbose=False)
     fused = tf.saved_model.load(tmp_path / "fused")
-    np.testing.assert_array_equal(fused.serve([QUERIES, exclude, where])[1], ids)
+    np.testing.assert_array_equal(fused.serve([QUERIES, exclude, valid_where])[1], ids)
     with tf_normops.portable(), tf_normops.for_device(device):
         for name, kind in [
             ("plain", "tf_saved_model"),
@@ -137,7 +145,7 @@ def test_every_export(metric, device, tmp_path):
         by_dtype = {np.float32: queries, np.int64: exclude, np.int32: where}
         feed = {name: by_dtype[d["dtype"]] for name, d in runner.get_input_details().items()}
         for found in (
-            plain.serve([queries, exclude, where]),
+            plain.serve([queries, exclude, np.where(where == -1, 5, where)]),
             session.run(None, {i.name: x for i, x in zip(session.get_inputs(), by_dtype.values())}),
             runner(**feed).values(),
         ):
@@ -149,6 +157,29 @@ def test_every_export(metric, device, tmp_path):
         """,
         tmp_path,
     )
+
+
+@pytest.mark.dev
+def test_odd_filters_in_onnx_runtime(tmp_path):
+    import onnxruntime
+
+    index = NearestNeighbors(2)
+    index.add([[1.0], [np.nan]])
+    inputs = [keras.Input((1,)), keras.Input((None,), dtype="int64")]
+    model = keras.Model(inputs, index(inputs[0], exclude=inputs[1])[1])
+    model([np.zeros((1, 1)), np.zeros((1, 1), int)])
+    with tf_normops.portable():
+        model.export(str(tmp_path / "model.onnx"), "onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+
+    def search(rows, exclude):
+        values = np.zeros((rows, 1), np.float32), np.array(exclude, np.int64)
+        names = [given.name for given in session.get_inputs()]
+        return session.run(None, dict(zip(names, values, strict=True)))[0].tolist()
+
+    assert search(1, [[]]) == [[0, 1]]
+    assert search(1, [[0]]) == [[1, -1]]
+    assert search(2, [[0]]) == [[-1, -1]] * 2  # it cannot raise for the missing row
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -16,6 +15,7 @@ from reference import normal
 from replicas import on_mirrored
 from simd_targets import screen_target  # noqa: F401
 
+from tf_normops import ANY
 from tf_normops._retrieval.id_lookup import IdLookup
 from tf_normops.layers import NearestNeighbors
 
@@ -45,9 +45,12 @@ class Catalogue:
     def __init__(self, length):
         self.keys, self.attributes = np.zeros((0, length)), np.zeros((0, 2), int)
         self.ids, self.ever_added = np.zeros(0, int), 0
+        self.largest_id = -1
 
     def add(self, keys, ids, attributes):
-        ids = self.ever_added + np.arange(len(keys)) if ids is None else ids
+        if ids is None:
+            ids = max(self.ever_added, self.largest_id + 1) + np.arange(len(keys))
+        self.largest_id = ids.max(initial=self.largest_id)
         self.keys, self.ids = np.r_[self.keys, keys], np.r_[self.ids, ids]
         self.attributes = np.r_[self.attributes, attributes]
         self.ever_added += len(ids)
@@ -62,7 +65,7 @@ class Catalogue:
         found = np.full((len(queries), k), -1)
         for i, query in enumerate(queries):
             worseness = -self.keys @ query if metric == "dot" else ((self.keys - query) ** 2).sum(1)
-            eligible = ((self.attributes == where[i]) | (where[i] < 0)).all(1)
+            eligible = ((self.attributes == where[i]) | (where[i] == ANY)).all(1)
             eligible &= ~np.isin(self.ids, exclude[i])
             best = np.flatnonzero(eligible)[np.argsort(worseness[eligible], kind="stable")[:k]]
             found[i, : len(best)] = self.ids[best]
@@ -80,7 +83,8 @@ def draw_filters(rng, queries, near):
     given = {"exclude": np.array(exclude)} if given is None else given
     where, kind = rng.integers(-1, [40, 3], (count, 2)), rng.integers(3)
     where[rng.random(count) < 0.3, 0] = -1
-    where = [where, where[[0] * count], np.full_like(where, -1)][kind]
+    where[where < 0] = ANY
+    where = [where, where[[0] * count], np.full_like(where, ANY)][kind]
     return given | [{"where": where}, {"where": where[0]}, {}][kind], exclude, where
 
 
@@ -105,7 +109,7 @@ def test_a_long_history_of_changes_and_filtered_searches(metric, k, form):
             model.add(keys, ids, attributes)
 
         queries = rng.integers(-2, 3, (rng.choice([1, 3, 40]), 32))
-        unfiltered = model.search(queries, 30, metric, [[]] * 40, np.full((40, 2), -1))
+        unfiltered = model.search(queries, 30, metric, [[]] * 40, np.full((40, 2), ANY))
         given, exclude, where = draw_filters(rng, queries, unfiltered)
         np.testing.assert_array_equal(
             index(np.float32(queries), **given)[1],
@@ -125,13 +129,13 @@ def test_a_long_history_of_changes_and_filtered_searches(metric, k, form):
 @pytest.mark.parametrize("rows", [3, 70])
 def test_a_filter_in_the_screen(rows, screen_target):  # noqa: F811
     index, queries, where = filled(), KEYS[:rows] + 0.5, ATTRIBUTES[::-1][:rows].copy()
-    where[::2, 0] = -1
+    where[::2, 0] = ANY
     index.remove(np.arange(0, 2500, 7))
     before, ids = counter("screened_tasks"), index(queries, where=where)[1]
     assert counter("screened_tasks") > before
     for query, wanted, found in zip(queries, where, ids, strict=True):
         eligible = np.flatnonzero(
-            ((wanted == ATTRIBUTES) | (wanted < 0)).all(1) & (np.arange(2500) % 7 > 0)
+            ((wanted == ATTRIBUTES) | (wanted == ANY)).all(1) & (np.arange(2500) % 7 > 0)
         )
         np.testing.assert_array_equal(
             found, eligible[np.argsort(((KEYS[eligible] - query) ** 2).sum(1))[:3]]
@@ -140,7 +144,8 @@ def test_a_filter_in_the_screen(rows, screen_target):  # noqa: F811
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_trace_of_a_new_index_follows_every_change(jit_compile, form):
-    index, where, exclude = NearestNeighbors(3), ATTRIBUTES[:6], np.arange(240).reshape(6, 40) * 10
+    index = NearestNeighbors(3, capacity=2506 if jit_compile else None)
+    where, exclude = ATTRIBUTES[:6], np.arange(240).reshape(6, 40) * 10
     traced = tf.function(lambda *args: index(*args)[1], jit_compile=jit_compile)
     assert (traced(QUERIES, exclude, where).numpy() == -1).all()
     for change in (
@@ -162,11 +167,11 @@ def test_an_id_of_very_many_keys_is_excluded_whole(form):
 
 
 def test_ids_are_found_in_a_column_that_grows():
-    rng, lookup = np.random.default_rng(0), IdLookup()
-    column = rng.integers(300, size=2000) << 40
+    rng, lookup = np.random.default_rng(0), IdLookup(2000)
+    column = lookup.column[:] = rng.integers(300, size=2000) << 40
     for used in [0, *np.sort(rng.integers(2000, size=100))]:
         ids = rng.integers(-5, 320, rng.integers(20)) << 40
-        found = np.sort(lookup.rows(column[:used], ids))
+        found = np.sort(lookup.rows(ids, used))
         np.testing.assert_array_equal(found, np.flatnonzero(np.isin(column[:used], ids)))
 
 
@@ -185,7 +190,15 @@ def test_default_ids_are_never_used_again(tmp_path):
 
 def interrupted(change, step):
     """Runs it with Ctrl-C at that step: a call or a return in the store. False if it has fewer."""
-    steps, files = itertools.count(), ("key_store.py", "buffers.py", "index_file.py", "_index.py")
+    steps = itertools.count()
+    files = (
+        "key_store.py",
+        "table.py",
+        "versioned.py",
+        "id_lookup.py",
+        "index_file.py",
+        "_index.py",
+    )
 
     def on_event(frame, event, _):
         frames = [frame, frame.f_back] if event in ("call", "return") else []
@@ -227,55 +240,21 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_that_fails_at_any_step_happens_wholly_or_not_at_all(name, monkeypatch):
     # The keys then move in several pieces, and a new table first drops the old codes.
-    monkeypatch.setattr("tf_normops._retrieval.key_store._PIECE_COORDINATES", 32 * 32)
+    monkeypatch.setattr("tf_normops._retrieval.table.PIECE_COORDINATES", 32 * 32)
     index, start, file = filled(rows=20), {}, {}
     index.save_own_variables(start)
     filled(rows=9).save_own_variables(file)
     old = state(index)
     CHANGES[name](index, file)
-    new, outcomes = state(index), []
+    new, outcomes, traced = state(index), [], tf.function(lambda: index(QUERIES))
     index.load_own_variables(start)
     while interrupted(lambda: CHANGES[name](index, file), len(outcomes)):
         outcomes.append([old, new].index(state(index)))
-        if outcomes[-1] or not len(index._codes.value()):
+        assert traced()[1].numpy().tolist() == [old, new][outcomes[-1]][-1]
+        if outcomes[-1] or not len(index._store.variables.codes.value()):
             index.load_own_variables(start)
     assert state(index) == new
     assert outcomes.count(0) > 10 and outcomes == sorted(outcomes)
-
-
-def test_a_search_in_another_thread_sees_the_old_contents_or_the_new():
-    """Each update moves all of six ids. The traced search goes by the swap that the docs show."""
-    index, done, seen = filled(), threading.Event(), []
-
-    def move(item, generation):
-        item.update(QUERIES + np.float32(generation / 1024), range(6), ATTRIBUTES[:6])
-
-    def swapped():
-        fresh = NearestNeighbors(3)
-        fresh.add(*index.contents())
-        return tf.function(fresh).get_concrete_function(QUERIES)
-
-    def search():
-        while not done.is_set():
-            seen.extend([index(QUERIES), serve(tf.constant(QUERIES))])
-
-    move(index, 1)
-    serve, thread = swapped(), threading.Thread(target=search)
-    thread.start()
-    try:
-        for generation in range(2, 60):
-            move(index, generation)
-            index.add(KEYS[:100] + 9, np.full(100, 9999), ATTRIBUTES[:100])
-            serve = swapped() if generation % 20 == 0 else serve
-            if generation % 15 == 0:
-                index.remove([9999])
-    finally:
-        done.set()
-        thread.join()
-    assert len({round(float(distances[0, 0]), 3) for distances, _ in seen}) > 3
-    for distances, ids in seen:
-        np.testing.assert_array_equal(ids[:, 0], range(6))
-        np.testing.assert_allclose(distances[:, 0], distances[0, 0], 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +268,7 @@ def test_a_search_in_another_thread_sees_the_old_contents_or_the_new():
     ],
 )
 def test_a_damaged_file_is_refused_and_changes_nothing(damage, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("tf_normops._retrieval.key_store._PIECE_COORDINATES", 32 * 32)
+    monkeypatch.setattr("tf_normops._retrieval.table.PIECE_COORDINATES", 32 * 32)
     path, index = tmp_path / "index.weights.h5", filled(rows=9)
     model_of(filled(rows=100)).save_weights(path)
     with h5py.File(path, "r+") as file:

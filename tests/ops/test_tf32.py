@@ -44,6 +44,15 @@ def test_a_best_key_that_tf32_rounds_below_the_whole_shortlist(mode, rivals):
     assert search(tf.ones((1, 128)), tf.constant(keys)) == rivals
 
 
+@pytest.mark.parametrize("mode", [tf.function, xla], ids=["graph", "XLA"])
+def test_the_cpus_form_is_exact_on_a_gpu_too(mode):
+    keys = 1 + np.tril(np.ones((128, 128)))[np.arange(128) % 40] * 2.0**-10
+    keys = np.float32([*keys, np.full(128, 1 + 0.99 * 2.0**-11)])
+    search = mode(lambda queries, keys: nearest_neighbors(queries, keys, 1, "dot")[1])
+    with tf_normops.portable(), tf_normops.for_device("CPU"):
+        assert search(tf.ones((1, 128)), tf.constant(keys)) == 128
+
+
 @every_metric
 @pytest.mark.parametrize("mode", [eagerly, xla], ids=["eager", "XLA"])
 def test_tight_classes_need_no_scan(monkeypatch, metric, mode):

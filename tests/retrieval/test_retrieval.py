@@ -245,3 +245,15 @@ def test_the_callback_with_two_towers_and_its_progress_bar(
     callback.on_epoch_end(0, logs := {})
     assert logs == {"val_mrr_at_1": 1.0}
     assert ("4/4" in capsys.readouterr().out) == has_bar
+
+
+def test_a_shared_exclude_is_not_copied_for_each_query(monkeypatch):
+    lists = []
+
+    def search(*arguments, exclude):
+        lists.append(int(tf.size(exclude)))
+        return tf_normops.nearest_neighbors(*arguments, exclude=exclude)
+
+    monkeypatch.setattr(scores, "nearest_neighbors", search)
+    retrieval_scores(X, LABELS, exclude=np.arange(50))
+    assert 0 < sum(lists) <= len(X)  # each query's own index

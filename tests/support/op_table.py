@@ -13,7 +13,7 @@ from reference import normal
 import tf_normops
 from tf_normops import layers, losses
 from tf_normops._arguments import Exclusions, float_tensor, point_matrices
-from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Keys, search
+from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Columns, search
 from tf_normops._tensors import COMPUTE_DTYPES
 
 
@@ -46,7 +46,7 @@ def _search_with_codes(queries, keys, exclude, ids):
     centre = tf.zeros([2], COMPUTE_DTYPES[keys.dtype])
     (codes,) = ENCODE_KEYS(keys, centre, metric="euclidean")
     exclude, ids = (tf.cast(item, tf.int64) for item in (exclude, ids))
-    prepared = Keys(keys, tf.constant(4, tf.int64), ids, codes, centre)
+    prepared = Columns(keys, ids, codes=codes, centre=centre, used=tf.constant(4, tf.int64))
     return search(queries, prepared, 2, "euclidean", Exclusions(exclude))[0]
 
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.containers import is_data_frame, unpacked
 from tf_normops._arguments.indices import checked_item, integers
-from tf_normops._arguments.tensors import refuse_unless_ordered
 from tf_normops._tensors import size, with_shape
 
 # In `where`, it matches every value. It fits int32, and no failed lookup or cast gives it.
@@ -65,8 +64,7 @@ class Where(NamedTuple):
 
 def where_tensor(function: str, value: Any) -> tf.Tensor:
     """In int64. Its values are not checked."""
-    refuse_unless_ordered(function, "where", value)
-    return integers(function, "where", value, flags=True)
+    return integers(function, "where", value, are_attributes=True)
 
 
 def require_known_where(function: str, values: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """Indices, ids and attributes, which TensorFlow's conversion would round or wrap without a word.
 
-With `flags`, booleans count as 0 and 1. Otherwise they are refused, since they are probably a mask.
+Attributes differ from ids in two ways. Booleans count as 0 and 1, where among ids they are probably
+a mask. And they come in an order, so no set can hold them.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.containers import is_data_frame, unpacked
-from tf_normops._arguments.tensors import refuse_unless_dense, tensor
+from tf_normops._arguments.tensors import refuse_unless_dense, refuse_unless_ordered, tensor
 
 # TensorFlow converts these, and the dtype that it gives them is then checked.
 _CONVERTIBLE = (int, float, str, bytes)
@@ -38,12 +39,14 @@ def _whole_floats(function: str, argument: str, array: np.ndarray) -> np.ndarray
     return array.astype(np.int64)
 
 
-def _checked_array(function: str, argument: str, array: np.ndarray, flags: bool) -> np.ndarray:
+def _checked_array(
+    function: str, argument: str, array: np.ndarray, are_attributes: bool
+) -> np.ndarray:
     if array.dtype.name in _EXACT_INTEGERS:
         return _whole_floats(function, argument, array)
     if array.dtype != bool:
         return array
-    if array.size and not flags:
+    if array.size and not are_attributes:
         raise TypeError(
             f"{function}: {argument} has dtype bool, but must be integers; np.flatnonzero() gives "
             "the indices that a mask picks"
@@ -51,36 +54,47 @@ def _checked_array(function: str, argument: str, array: np.ndarray, flags: bool)
     return array.astype(np.int64)
 
 
-def checked_item(function: str, argument: str, item: Any, flags: bool = False) -> Any:
+def checked_item(function: str, argument: str, item: Any, are_attributes: bool = False) -> Any:
     """Goes through a container item by item, since converting it whole would mix their types."""
     if type(item) is int:
         if not -(2**63) <= item < 2**63:
             raise ValueError(f"{function}: {argument} {_TOO_LARGE} {item}")
         return item
+    if are_attributes:
+        refuse_unless_ordered(function, argument, item)
     item = unpacked(item)
     if isinstance(item, list | tuple):
-        return [checked_item(function, argument, inner, flags) for inner in item]
+        return [checked_item(function, argument, inner, are_attributes) for inner in item]
     if isinstance(item, np.ndarray | np.generic | bool):
-        plain = _checked_array(function, argument, np.asarray(item), flags).tolist()
+        plain = _checked_array(function, argument, np.asarray(item), are_attributes).tolist()
         return checked_item(function, argument, plain)
     if not (hasattr(item, "__array__") or tf.is_tensor(item) or isinstance(item, _CONVERTIBLE)):
         raise TypeError(f"{function}: {argument} must be integers, but holds {item!r}")
     return item
 
 
-def _integer_tensor(function: str, argument: str, value: Any, flags: bool = False) -> tf.Tensor:
+def _integer_tensor(
+    function: str, argument: str, value: Any, are_attributes: bool = False
+) -> tf.Tensor:
     refuse_unless_dense(function, argument, value)
     if is_data_frame(value) and value.size:
         # Taken whole, a uint64 column beside an int64 one would go through floats.
-        columns = [integers(function, argument, column, flags) for _, column in value.items()]
+        columns = [
+            integers(function, argument, column, are_attributes) for _, column in value.items()
+        ]
         return tf.stack(columns, 1)
-    value = unpacked(value)
-    if hasattr(value, "__array__") and not tf.is_tensor(value):
-        array = _checked_array(function, argument, np.asarray(value), flags)
+    if (
+        hasattr(value, "__array__")
+        and not tf.is_tensor(value)
+        and np.asarray(value).dtype != object
+    ):
+        array = _checked_array(function, argument, np.asarray(value), are_attributes)
         value = tensor(function, argument, array)
     else:
-        value = tensor(function, argument, checked_item(function, argument, value, flags), tf.int64)
-    is_whole = value.dtype.is_integer or (flags and value.dtype.is_bool)
+        value = tensor(
+            function, argument, checked_item(function, argument, value, are_attributes), tf.int64
+        )
+    is_whole = value.dtype.is_integer or (are_attributes and value.dtype.is_bool)
     if not is_whole and value.shape.num_elements() != 0:
         raise TypeError(
             f"{function}: {argument} has dtype {value.dtype.name}, but must be integers"
@@ -88,9 +102,9 @@ def _integer_tensor(function: str, argument: str, value: Any, flags: bool = Fals
     return value
 
 
-def integers(function: str, argument: str, value: Any, flags: bool = False) -> tf.Tensor:
+def integers(function: str, argument: str, value: Any, are_attributes: bool = False) -> tf.Tensor:
     """In int64, with the values as given."""
-    given = _integer_tensor(function, argument, value, flags)
+    given = _integer_tensor(function, argument, value, are_attributes)
     value, checks = tf.cast(given, tf.int64), Checks(function)
     if given.dtype == tf.uint64:
         known = tf.get_static_value(given)
@@ -100,16 +114,20 @@ def integers(function: str, argument: str, value: Any, flags: bool = False) -> t
     return checks.guard(value)
 
 
-def integer_array(function: str, argument: str, value: Any, flags: bool = False) -> np.ndarray:
+def integer_array(
+    function: str, argument: str, value: Any, are_attributes: bool = False
+) -> np.ndarray:
     """The same in NumPy, for an eager call. Plain integers need no op, which would take longer."""
     if isinstance(value, list | tuple):
-        value = checked_item(function, argument, value, flags)
+        value = checked_item(function, argument, value, are_attributes)
         # NumPy refuses rows of different lengths, and `integers` then names the fault.
         with contextlib.suppress(ValueError):
             if (array := np.asarray(value)).dtype == np.int64:
                 return array
     is_plain = isinstance(value, np.ndarray) and value.dtype.kind == "i"
-    return np.array(value if is_plain else integers(function, argument, value, flags), np.int64)
+    return np.array(
+        value if is_plain else integers(function, argument, value, are_attributes), np.int64
+    )
 
 
 def comparable_ids(function: str, argument: str, value: Any) -> tf.Tensor:

@@ -62,6 +62,9 @@ def tensor(
         # TensorFlow would convert the rows number by number.
         with contextlib.suppress(ValueError):
             value = np.stack(value)
+    first = _first_element(value)
+    if isinstance(first, np.ndarray | np.generic) and np.iscomplexobj(first):
+        dtype_hint = None  # which would drop the imaginary part
     try:
         return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
     except (TypeError, ValueError) as error:

@@ -33,9 +33,9 @@ def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Ten
     if tracing_for_xla():
         return values
     again, _ = tf.while_loop(lambda _, torn: torn, lambda *_: read(), (values, is_torn))
-    # `again` alone would be right. But once an export has frozen the variables, its converter should
-    # drop the loop and see constant keys. ONNX's does that only behind a switch_case, and LiteRT's
-    # freezes no variable that is read inside one.
+    # `again` alone would be right. But once an export has frozen the variables, its converter
+    # should drop the loop and see constant keys. ONNX's does that only behind a switch_case, and
+    # LiteRT's freezes no variable that is read inside one.
     whole: Tensors = tf.switch_case(tf.cast(is_torn, tf.int32), [lambda: values, lambda: again])
     return whole
 

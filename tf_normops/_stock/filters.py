@@ -28,6 +28,15 @@ class Queries(NamedTuple):
     def take(self, rows: Callable[[tf.Tensor], tf.Tensor]) -> "Queries":
         return Queries(*(None if part is None else rows(part) for part in self))
 
+    def with_unfiltered_rows(self, count: int) -> "Queries":
+        """So many more at the end. In each part, -1 rules no key out."""
+
+        def padded(part: tf.Tensor) -> tf.Tensor:
+            padding = [[0, count]] + [[0, 0]] * (part.shape.rank - 1)
+            return tf.pad(part, padding, constant_values=-1)
+
+        return self.take(padded)
+
 
 class KeyFacts(NamedTuple):
     """What a filter knows of the keys. Only the first `count` are searched."""

@@ -188,16 +188,15 @@ class ShortlistSearch:
             shortlist = _Shortlist(similarity, *found, fixed)
             return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0)
 
-        # The probes go along as two more queries, since cutting them off would copy the estimates.
+        # The probes go along as more queries, since cutting them off would copy the estimates.
         count = size(queries.points)
         probes = precision_probes(tf.gather(self._keys, self._outliers.a_long_key))
         estimates = similarity.estimates(
             lambda points, keys: _matmul(tf.concat([points, probes], 0), keys), *columns
         )
-        found = best(estimates, queries.take(Block(tf.constant(0), count + 2, count).take))
-        shortlist = _Shortlist(similarity, *(part[:count] for part in found), fixed)
-        one, other = estimates[count], estimates[count + 1]
-        has_all_digits = tf.reduce_any((one < other) | (one > other))
+        estimates, indices = best(estimates, queries.with_unfiltered_rows(size(probes)))
+        shortlist = _Shortlist(similarity, estimates[:count], indices[:count], fixed)
+        has_all_digits = tf.reduce_any(estimates[count] < estimates[count + 1])
         return self._verified(queries, shortlist, tf.where(has_all_digits, 0.0, TF32_ERROR))
 
     def _with_outliers(self, estimates: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:

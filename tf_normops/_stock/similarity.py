@@ -67,15 +67,18 @@ def split_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 
 def precision_probes(key: tf.Tensor) -> tf.Tensor:
-    """Two more queries, whose results differ only if the matmul keeps the digits of float32.
+    """More queries, of which the second beats the first only if a matmul keeps float32's digits.
 
-    A graph cannot ask which device runs it, nor how. But these two are equal once TF32, or any
-    coarser type, has rounded them. Each has a single coordinate, so no order of summing matters.
-    That is one in which `key` is not 0, and it is large enough to outweigh a bias.
+    A graph cannot ask which device runs it, nor how. But the two are equal once TF32, or a coarser
+    type, has rounded them. Each has a single coordinate, so no order of summing matters. It is the
+    one in which `key` is largest, and it outweighs any bias.
     """
-    largest = tf.argmax(tf.pad(tf.abs(key), [[0, 1]]), output_type=tf.int32)
-    axis = tf.cast(tf.equal(tf.range(size(key)), largest), key.dtype)
-    return tf.constant([[2.0**40], [2.0**40 + 2.0**20]], key.dtype) * axis
+    padded = tf.pad(key, [[0, 1]])  # for points without coordinates
+    is_largest = tf.equal(tf.range(size(key)), tf.argmax(tf.abs(padded), output_type=tf.int32))
+    axis = tf.where(is_largest, tf.sign(key), tf.zeros([], key.dtype))
+    # With wide points, oneDNN can take three times as long for 2 to 7 rows as for 8.
+    fillers = [0.0] * 5 if (key.shape[0] or 0) > 128 else []
+    return tf.constant([2.0**40, 2.0**40 + 2.0**20, *fillers], key.dtype)[:, None] * axis
 
 
 class Similarity:

@@ -36,7 +36,11 @@ def added_keys(function: str, keys: Any, ids: Any, attributes: Any, dtype: tf.DT
 def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Shape]) -> np.ndarray:
     """Integers from 0, in one of these shapes."""
     arguments.refuse_unless_ordered(function, argument, value)
-    array = arguments.integer_array(function, argument, value, flags=argument == "attributes")
+    array = arguments.integer_array(
+        function, argument, value, are_attributes=argument == "attributes"
+    )
+    if array.shape == (0,):
+        array = array.reshape([0] * len(shapes[0]))
     if not any(map(tf.TensorShape(array.shape).is_compatible_with, shapes)):
         raise ValueError(
             f"{function}: {argument} has shape {array.shape}, but must have shape {shapes[0]}, "
