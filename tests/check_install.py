@@ -21,6 +21,7 @@ SMOKE = ["test_docstrings.py", "test_stored_models.py", "runtime/test_self_check
 QUICK = [*SMOKE, "ops/test_peers.py", "ops/test_within.py"]
 # These lean on XLA and on private API, which differ most between versions.
 FRAGILE = ["every_op/test_xla.py", "ops/test_cross_entropy.py", "layers/test_live_index.py"]
+FRAGILE += ["layers/test_index_files.py", "layers/test_index_capacity.py"]
 PUBLIC = [*QUICK, *FRAGILE[:2], "every_op/test_drop_in.py", "layers", "losses", "retrieval"]
 PUBLIC += ["ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
 

@@ -196,7 +196,7 @@ def test_a_served_index_searches_by_its_stored_codes(version):
         cases = [([queries, np.full((7, 1), n)], out) for n, out in [(anything, [0]), (1, even)]]
     for inputs, excluded in cases:
         before = counter("screened_tasks")
-        found = tf.nest.flatten(loaded.serve(inputs if len(inputs) > 1 else queries))
+        found = tf.nest.flatten(loaded.serve(inputs))
         assert counter("screened_tasks") > before
         distances, indices = tf_normops.nearest_neighbors(queries, INDEX_KEYS, 3, exclude=excluded)
         np.testing.assert_allclose(found[0], distances, 1e-4)

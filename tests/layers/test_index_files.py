@@ -56,7 +56,7 @@ def test_other_ways_to_write_a_checkpoint(way, tmp_path):
         return checkpoint.write(path, options)
 
     save = tf.function(save) if way == "traced" else save
-    for removed in (3, 4):
+    for removed in (3, 4, 5):
         index.remove([removed])
         save()
         checkpoint.sync()
@@ -153,8 +153,9 @@ def export(model, folder, name, kind):
 
 
 def convert_directly(model, folder):
+    """It freezes the variables, where Keras's export goes through a SavedModel."""
     with tf_normops.portable():
-        function = Service(model.get_layer("index")).serve.get_concrete_function()
+        function = tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec([1, 32]))
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     (folder / "model.tflite").write_bytes(converter.convert())
 

@@ -1,6 +1,6 @@
 """The containers that users have at hand, as lists and arrays that TensorFlow can convert."""
 
-from collections.abc import Iterator, MappingView, Set
+from collections.abc import Iterator, MappingView, Set, ValuesView
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def unpacked(value: Any) -> Any:
     An array of objects, such as a column of vectors, becomes a list. Only the outermost container
     is unpacked, and anything else stays as it is.
     """
-    if isinstance(value, Set | MappingView | range | Iterator):
+    if isinstance(value, Set | ValuesView | range | Iterator):
         return list(value)
     if hasattr(value, "iloc"):
         value = np.asarray(value)

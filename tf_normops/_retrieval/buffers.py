@@ -24,7 +24,7 @@ def zeros(shape: Sequence[int], dtype: tf.DType, device: str) -> tf.Tensor:
     Unlike TensorFlow's own memory on the host, the part that is never written takes none, and all
     of it goes back to the system when it is freed.
     """
-    if is_host(device) and math.prod(shape):
+    if is_host(device) and 0 not in shape:
         return _shared(_aligned(np.zeros, shape, np.dtype(dtype.as_numpy_dtype)))
     with tf.device(device):
         return tf.zeros(shape, dtype)

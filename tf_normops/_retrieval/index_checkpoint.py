@@ -29,12 +29,12 @@ _OLD_PREFIX = "_"
 _FORMAT_MARK = "index_of_tf_normops_0.4_or_later"
 
 
-def saved_values(store: KeyStore, names: Collection[str] | None) -> Entries:
+def saved_values(store: KeyStore, names: Collection[str]) -> Entries:
     snapshot = store.snapshot()
     history = snapshot.history
     layout = dataclasses.replace(store.layout, device=HOST)
     table = layout.table([snapshot.contents()], rows_for(snapshot.size), history.attribute_count)
-    if names is None or "codes" in names:
+    if "codes" in names:
         table = layout.with_codes(table)
     with tf.device(HOST):
         return table._asdict() | {

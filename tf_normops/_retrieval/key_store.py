@@ -97,8 +97,7 @@ class KeyStore:
         self, layout: Layout, capacity: int | None, saved_values: Callable[..., Entries]
     ) -> None:
         self.layout = layout
-        # A trace reads the version first, and so an export that freezes it begins there too.
-        self.saved = SavedValues(functools.partial(saved_values, self), first_name="version")
+        self.saved = SavedValues(functools.partial(saved_values, self))
         self._capacity = capacity
         self._is_read_by_xla = False
         # Whoever changes the store holds the first throughout. The second is held only briefly.
@@ -122,6 +121,7 @@ class KeyStore:
             valid=[None],
         )
         with tf.device(layout.device):
+            # A trace reads it first, and `saved` counts on the first variable being read first.
             self.version = variable("version", tf.zeros([], tf.int64), [])
             self.variables = Columns(*map(variable, Columns._fields, self._current.columns, shapes))
 
@@ -146,9 +146,9 @@ class KeyStore:
         The `added` keys may lack ids, and then get the default ones.
         """
         with self._changing:
-            old = self.snapshot()
-            kept = old.without(removed_ids)
-            history, parts = old.history, []
+            kept = self.snapshot().without(removed_ids)
+            removed = self.snapshot().size - kept.size
+            history, parts = kept.history, []
             if added is not None:
                 _require_attributes(function, history, added.attributes.shape[1])
                 if added.ids is None:
@@ -160,12 +160,14 @@ class KeyStore:
 
             if self._can_append(kept, parts):
                 self._append(kept, parts, history)
-            else:
-                # Growing by a share keeps the copying in proportion to the total.
-                grows = bool(parts) and old.used > 0
-                spare = size // 2 if grows else size // _KEYS_FOR_A_SPARE_ROW
-                self._rebuild([kept.contents(), *parts], spare, history)
-            return old.size - kept.size
+                return removed
+            # Growing by a share keeps the copying in proportion to the total.
+            grows = bool(parts) and kept.used > 0
+            spare = size // 2 if grows else size // _KEYS_FOR_A_SPARE_ROW
+            parts = [kept.contents(), *parts]
+            del kept  # which would keep the old codes in memory
+            self._rebuild(parts, spare, history)
+            return removed
 
     def replace(self, function: str, parts: list[Columns], history: History) -> None:
         """Holds only these keys from now on."""

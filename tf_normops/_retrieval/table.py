@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_normops._ops.nearest_neighbors import Columns, encode_keys
 from tf_normops._retrieval import buffers
+from tf_normops._runtime.private_api import array_view
 from tf_normops._stock.search import RUN_LENGTH
 from tf_normops._stock.similarity import key_squares
 from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
@@ -93,7 +94,8 @@ class Layout:
                 first += len(piece.ids)
 
     def squares_are_finite(self, part: Columns) -> bool:
-        return all(np.isfinite(self._converted(piece)[1]).all() for piece in pieces(part))
+        squares = (array_view(self._converted(piece)[1]) for piece in pieces(part))
+        return all(np.isfinite(values).all() for values in squares)
 
     def _converted(self, piece: Columns) -> tuple[tf.Tensor, tf.Tensor]:
         """The keys as a table holds them, and their squares."""

@@ -13,7 +13,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import call_unchecked, tracing_for_xla, unconverted
+from tf_normops._runtime.private_api import (
+    call_unchecked,
+    foldable_choice,
+    tracing_for_xla,
+    unconverted,
+)
 from tf_normops._tensors import Tensors
 
 
@@ -34,9 +39,8 @@ def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Ten
         return values
     again, _ = tf.while_loop(lambda _, torn: torn, lambda *_: read(), (values, is_torn))
     # `again` alone would be right. But once an export has frozen the variables, its converter
-    # should drop the loop and see constant keys. ONNX's does that only behind a switch_case, and
-    # LiteRT's freezes no variable that is read inside one.
-    whole: Tensors = tf.switch_case(tf.cast(is_torn, tf.int32), [lambda: values, lambda: again])
+    # should drop the loop and see constant keys.
+    whole: Tensors = foldable_choice(is_torn, again, values)
     return whole
 
 

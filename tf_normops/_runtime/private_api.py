@@ -10,7 +10,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import EagerTensor
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import cond_v2, control_flow_util
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -131,6 +131,22 @@ def tracing_for_xla() -> bool:
     return not tf.executing_eagerly() and bool(
         control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
     )
+
+
+def foldable_choice(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
+    """One of two lists of tensors, without a copy. Converters fold it if the condition is constant.
+
+    ONNX's keeps a tf.cond, and folds a Case only if that has state, which the assertion gives it.
+    LiteRT's cannot read a Case that has been lowered, as tf.switch_case's would be.
+    """
+
+    def true_branch() -> Any:
+        tf.raw_ops.Assert(condition=condition, data=[condition])
+        return if_true
+
+    branches = [lambda: if_false, true_branch]
+    index = tf.cast(condition, tf.int32)
+    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:

@@ -14,49 +14,58 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 
-from tf_normops._runtime.private_api import array_view, called_from
+from tf_normops._runtime.private_api import array_view, called_from, unconverted
 from tf_normops._tensors import HOST
 
 Entries = dict[str, tf.Tensor]
-# From the names that are wanted, or None for all, to their values on the host.
-Take = Callable[[Collection[str] | None], Entries]
 
 
-class SavedValues(threading.local):
-    """The values that this thread's save under way has yet to fetch."""
+class _SaveUnderWay(threading.local):
+    def __init__(self) -> None:
+        self.announced: list[str] = []
+        self.values: Entries = {}
 
-    def __init__(self, take: Take, first_name: str) -> None:
+
+class SavedValues:
+    """Hands the values of one call of `take` out to the variables, as a save comes to each.
+
+    `take` is given the names that are wanted, and returns at least their values, on the host.
+    """
+
+    def __init__(self, take: Callable[[Collection[str]], Entries]) -> None:
+        self.dtypes: dict[str, tf.DType] = {}  # of all the variables, in the order of their making
         self._take = take
-        self._first_name = first_name
-        self._announced: dict[str, tf.DType] = {}
-        self._values: Entries = {}
+        self._save = _SaveUnderWay()
 
-    def announce(self, name: str, dtype: tf.DType) -> None:
+    def announce(self, name: str) -> None:
         """A saver announces all its variables before it fetches any."""
-        self._announced[name] = dtype
-        self._values = {}
+        self._save.announced.append(name)
 
     def fetch(self, name: str) -> tf.Tensor:
-        if self._announced:
-            dtypes, self._announced = self._announced, {}
-            self._values = dict(zip(dtypes, self._taken(dtypes), strict=True))
-        return self._values.pop(name)
+        if self._save.announced:
+            names, self._save.announced = self._save.announced, []
+            self._begin(names)
+        return self._save.values.pop(name)
 
     def fetch_unannounced(self, name: str) -> tf.Tensor:
-        """Other readers go through the variables in order, so the first name begins a new save."""
-        if name == self._first_name or name not in self._values:
-            self._values = self._take(None)
-        return self._values.pop(name)
+        """For a reader that begins with the first variable."""
+        if name == next(iter(self.dtypes)) or name not in self._save.values:
+            self._begin(list(self.dtypes))
+        return self._save.values.pop(name)
 
-    def _taken(self, dtypes: dict[str, tf.DType]) -> Any:
+    def _begin(self, names: list[str]) -> None:
+        @unconverted
         def take() -> list[tf.Tensor]:
-            values = self._take(dtypes)
-            return [values[name] for name in dtypes]
+            values = self._take(names)
+            return [values[name] for name in names]
 
+        self._save.values = {}
         if tf.executing_eagerly():
-            return take()
-        with tf.device(HOST):
-            return tf.py_function(take, [], list(dtypes.values()))
+            values = take()
+        else:
+            with tf.device(HOST):
+                values = tf.py_function(take, [], [self.dtypes[name] for name in names])
+        self._save.values = dict(zip(names, values, strict=True))
 
 
 class SavedByOwner(ResourceVariable):
@@ -69,18 +78,24 @@ class SavedByOwner(ResourceVariable):
         super().__init__(value, trainable=False, name=name, shape=shape)
         self._saved = saved
         self._entry = name
+        saved.dtypes[name] = self.dtype
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         """For checkpoints and SavedModels."""
-        self._saved.announce(self._entry, self.dtype)
+        self._saved.announce(self._entry)
         value = LazyTensor(lambda: self._saved.fetch(self._entry), self.dtype, self.device)
         return {VARIABLE_VALUE_KEY: value}
 
+    @unconverted
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
-        """For asynchronous checkpoints."""
+        """For asynchronous checkpoints, which call it eagerly at first and later in a trace."""
         with tf.device(HOST):
             value = self._saved.fetch_unannounced(self._entry)
-            object_map[self] = ResourceVariable(value, trainable=False)
+            if self in object_map:
+                object_map[self].assign(value)
+            else:
+                shape = tf.TensorShape(None)
+                object_map[self] = ResourceVariable(value, trainable=False, shape=shape)
 
     def numpy(self) -> Any:
         """For the converters to ONNX and LiteRT, which freeze a function's variables by this."""

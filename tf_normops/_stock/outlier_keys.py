@@ -41,8 +41,9 @@ class OutlierKeys:
     """
 
     def __init__(self, squares: tf.Tensor, present: tf.Tensor) -> None:
-        self._squares = squares
-        is_finite = squares < math.inf
+        self._has_nan = tf.not_equal(squares, squares)
+        # LiteRT's converter takes a constant NaN for less than inf.
+        is_finite = (squares < math.inf) & ~self._has_nan
         finite_squares = tf.where(present & is_finite, squares, -math.inf)
         count = _MAX_LONG_KEYS + 1
         largest, indices = tf.math.top_k(tf.pad(finite_squares, [[0, count]]), count)
@@ -61,10 +62,10 @@ class OutlierKeys:
         self, estimates: tf.Tensor, eligible: tf.Tensor, of_keys: Callable[[tf.Tensor], tf.Tensor]
     ) -> tf.Tensor:
         """`of_keys` turns a value for each key into one for each column, as `eligible` has."""
-        is_outlier, squares = of_keys(self._is_outlier), of_keys(self._squares)
+        is_outlier = of_keys(self._is_outlier)
         high = tf.constant(fixed_estimate(estimates.dtype), estimates.dtype)
         nothing = tf.constant(-math.inf, estimates.dtype)
-        fixed = tf.where(tf.not_equal(squares, squares), -high, high)
+        fixed = tf.where(of_keys(self._has_nan), -high, high)
         return tf.maximum(
             tf.where(eligible & ~is_outlier, estimates, nothing),
             tf.where(eligible & is_outlier, fixed, nothing),

@@ -184,8 +184,8 @@ class ShortlistSearch:
             return self._verified(queries, shortlist, TF32_ERROR, rounding)
 
         if self._in_tf32 or self._keys.dtype == tf.float64:
-            found = best(similarity.estimates(_matmul, *columns), queries)
-            shortlist = _Shortlist(similarity, *found, fixed)
+            estimates, indices = best(similarity.estimates(_matmul, *columns), queries)
+            shortlist = _Shortlist(similarity, estimates, indices, fixed)
             return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0)
 
         # The probes go along as more queries, since cutting them off would copy the estimates.

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.nearest_neighbors import Columns
-from tf_normops._runtime.private_api import called_from
+from tf_normops._runtime.private_api import called_from, unconverted
 from tf_normops.layers._base import Shape
 
 
@@ -51,6 +51,7 @@ def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Sha
     return array
 
 
+@unconverted
 def for_keras(
     function: str, queries: Any, exclude: Any, where: Any, dtype: tf.DType
 ) -> tuple[Any, dict[str, Any]]:
