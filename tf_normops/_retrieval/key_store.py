@@ -158,8 +158,7 @@ class KeyStore:
             size = kept.size + sum(map(table.key_count, parts))
             self._require_room(function, size)
 
-            if self._can_append(kept, parts):
-                self._append(kept, parts, history)
+            if self._append(kept, parts, history):
                 return removed
             # Growing by a share keeps the copying in proportion to the total.
             grows = bool(parts) and kept.used > 0
@@ -213,25 +212,24 @@ class KeyStore:
         if size > MAX_KEYS:
             raise ValueError(f"{problem}, but no index can hold more than {MAX_KEYS}")
 
-    def _can_append(self, kept: Snapshot, parts: Sequence[Columns]) -> bool:
+    def _append(self, kept: Snapshot, parts: Sequence[Columns], history: History) -> bool:
+        """Returns False, with nothing changed, if the table must be rebuilt instead."""
         added = sum(map(table.key_count, parts))
-        end = kept.used + added
+        size, end = kept.size + added, kept.used + added
         if parts and kept.used == 0:  # the first keys give the codes their centre
             return False
         if len(kept.columns.codes) < kept.rows:  # a rebuilding has failed after it dropped them
             return False
-        if end > kept.rows or kept.size + added < _MIN_VALID_SHARE * end:
+        if end > kept.rows or size < _MIN_VALID_SHARE * end:
             return False
         # A stock search that is under way multiplies the spare rows too, and takes them as finite.
-        return all(map(self.layout.squares_are_finite, parts))
-
-    def _append(self, kept: Snapshot, parts: Sequence[Columns], history: History) -> None:
-        self.layout.write(kept.columns, kept.used, parts)
-        end = kept.ids.write(kept.used, parts)
+        if not self.layout.write(kept.columns, kept.used, parts, only_finite=True):
+            return False
+        kept.ids.write(kept.used, parts)
         kept.valid[kept.used : end] = True
         columns = self.layout.with_valid_rows(kept.columns, end, kept.valid)
-        size = kept.size + end - kept.used
         self._commit(kept._replace(columns=columns, history=history, size=size, used=end))
+        return True
 
     def _rebuild(self, parts: list[Columns], spare: int, history: History) -> None:
         if self._keeps_shapes:
@@ -274,10 +272,13 @@ class KeyStore:
     def _settle(self) -> None:
         """Makes the pending snapshot the current one, if the variables have taken it."""
         pending = self._pending
-        if pending is not None and int(_read(self.version)) == pending.version:
+        if pending is None or int(_read(self.version)) != pending.version:
+            return
+        if self._is_read_by_xla:
             # A compiled commit has copied the columns, and appending must reach the copies.
-            self._current = pending._replace(columns=Columns(*map(_read, self.variables)))
-            self._pending = None
+            pending = pending._replace(columns=Columns(*map(_read, self.variables)))
+        self._current = pending
+        self._pending = None
 
 
 def _read(variable: tf.Variable) -> tf.Tensor:

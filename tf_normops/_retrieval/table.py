@@ -4,6 +4,7 @@ A *table* is a whole set of `Columns` on one device, with spare rows at its end.
 *parts*: `Columns` with only keys, ids and attributes, and perhaps a NumPy mask of the valid rows.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -79,30 +80,28 @@ class Layout:
             valid=buffers.copy_of(valid, self.device),
         )
 
-    def write(self, table: Columns, first: int, parts: Iterable[Columns]) -> None:
-        """Fills the rows from `first` on, and leaves it to the caller to mark them as valid."""
-        for part in parts:
-            for piece in pieces(part):
-                keys, squares = self._converted(piece)
-                buffers.write_rows(table.keys, first, keys)
-                buffers.write_rows(table.squares, first, squares)
-                buffers.write_rows(table.ids, first, piece.ids)
-                buffers.write_rows(table.attributes, first, piece.attributes)
-                if table.codes.shape.num_elements():
-                    codes = encode_keys(keys, table.centre, self.metric)
-                    buffers.write_rows(table.codes, first, codes)
-                first += len(piece.ids)
+    def write(
+        self, table: Columns, first: int, parts: Iterable[Columns], only_finite: bool = False
+    ) -> bool:
+        """Fills the rows from `first` on, and leaves it to the caller to mark them as valid.
 
-    def squares_are_finite(self, part: Columns) -> bool:
-        squares = (array_view(self._converted(piece)[1]) for piece in pieces(part))
-        return all(np.isfinite(values).all() for values in squares)
-
-    def _converted(self, piece: Columns) -> tuple[tf.Tensor, tf.Tensor]:
-        """The keys as a table holds them, and their squares."""
-        with tf.device(self.device):
-            keys = tf.cast(piece.keys, self.dtype)
-            # The cosine's squares serve every metric, and so a checkpoint fits any.
-            return keys, key_squares(keys, "cosine")
+        With `only_finite`, it stops before a key whose square is not, and returns False.
+        """
+        for piece in itertools.chain.from_iterable(map(pieces, parts)):
+            with tf.device(self.device):
+                keys = tf.cast(piece.keys, self.dtype)
+                # The cosine's squares serve every metric, and so a checkpoint fits any.
+                squares = key_squares(keys, "cosine")
+            if only_finite and not np.isfinite(array_view(squares)).all():
+                return False
+            buffers.write_rows(table.keys, first, keys)
+            buffers.write_rows(table.squares, first, squares)
+            buffers.write_rows(table.ids, first, piece.ids)
+            buffers.write_rows(table.attributes, first, piece.attributes)
+            if table.codes.shape.num_elements():
+                buffers.write_rows(table.codes, first, encode_keys(keys, table.centre, self.metric))
+            first += len(piece.ids)
+        return True
 
     def with_codes(self, table: Columns) -> Columns:
         """For a new table. Only the CPU's kernel reads codes, so a GPU's table gets none."""
