@@ -55,8 +55,10 @@ def cases() -> Iterator[Case]:
         yield loss_case(
             f"InfoNCE, {rows:,}, {dtype.name}", losses.info_nce_loss, plain.info_nce, *sides
         )
-    faces = labels(512), points(512, 512), points(85_742, 512)
-    yield loss_case("CosFace, 512 x 85,742 x 512", losses.cosface_loss, plain.class_softmax, *faces)
+    for batch_size, classes, length in [(512, 85_742, 512), (384, 120_000, 384)]:
+        faces = labels(batch_size), points(batch_size, length), points(classes, length)
+        name = f"CosFace, {batch_size} x {classes:,} x {length}"
+        yield loss_case(name, losses.cosface_loss, plain.class_softmax, *faces)
     batch = labels(4096), points(4096)
     yield loss_case("hard triplet, 4,096", losses.triplet_hard_loss, plain.batch_hard, *batch)
     yield loss_case("semi-hard, 4,096", losses.triplet_semihard_loss, plain.batch_hard, *batch)

@@ -48,6 +48,11 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 
+def int64(value: Any) -> tf.Tensor:
+    """For arithmetic on many indices. On a GPU, TensorFlow does that of int32 on the host."""
+    return tf.cast(value, tf.int64)
+
+
 def take_rows(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """tf.gather with a dense gradient, which the reshape brings about."""
     return tf.gather(tf.reshape(table, tf.shape(table)), rows)

@@ -14,7 +14,10 @@ from tf_normops._retrieval.scores import (
     check_scores,
     scores_with_progress,
 )
+from tf_normops._runtime.private_api import all_layers
 from tf_normops._stock.metrics import SEARCH_METRICS
+from tf_normops.layers import InfoNCE
+from tf_normops.losses import InfoNCELoss
 
 __all__ = ["RetrievalScores"]
 
@@ -37,7 +40,8 @@ class RetrievalScores(keras.callbacks.Callback):
         scores: The same.
         exclude: The same.
         embedder: The model that gives the embeddings, if that is not the one being trained.
-        key_embedder: The model for `keys`, if they have a tower of their own.
+        key_embedder: The model for `keys`, if they have a tower of their own. A model that trains
+            two towers by InfoNCE must name it.
         batch_size: For `predict`.
 
     >>> x, y = np.eye(4)[[0, 0, 1, 1]], np.array([0, 0, 1, 1])
@@ -78,7 +82,27 @@ class RetrievalScores(keras.callbacks.Callback):
         self.scores, self.exclude = check_scores(name, scores), exclude
         self.embedder, self.key_embedder, self.batch_size = embedder, key_embedder, batch_size
 
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self._require_key_embedder()
+
+    def _require_key_embedder(self) -> None:
+        if self.keys is None or self.embedder is None or self.key_embedder is not None:
+            return
+        heads = [layer for layer in all_layers(self.model) if isinstance(layer, InfoNCE)]
+        losses = keras.tree.flatten(self.model.loss)
+        if not heads and not any(isinstance(loss, InfoNCELoss) for loss in losses):
+            return
+        known = {id(weight) for part in (self.embedder, *heads) for weight in part.weights}
+        others = [weight.path for weight in self.model.weights if id(weight) not in known]
+        if others:
+            raise ValueError(
+                f"{type(self).__name__}: the model has weights outside embedder, such as "
+                f"{others[0]}, so the keys may have a tower of their own. Pass that as "
+                "key_embedder, or pass embedder there too if it embeds both"
+            )
+
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._require_key_embedder()  # a subclassed model has had no weights until now
         embedder = self.model if self.embedder is None else self.embedder
         key_embedder = embedder if self.key_embedder is None else self.key_embedder
         queries = self._embed(embedder, self.x)

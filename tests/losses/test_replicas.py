@@ -82,6 +82,66 @@ assert each(losses.TripletSemiHardLoss()) == 0.5
     )
 
 
+def test_other_losses_of_the_model_stay_each_replicas_own():
+    on_mirrored(
+        """
+        import contextlib, keras, numpy as np, pytest, tf_normops
+        from reference import normal
+        from tf_normops import layers, losses
+
+        x, ids = np.float32(normal((8, 2, 3), "float32")), np.arange(8) // 4 * 7
+
+        def step(scope, loss, y=ids, policy="float32", eagerly=False):
+            keras.mixed_precision.set_global_policy(policy)
+            with scope:
+                keras.utils.set_random_seed(0)
+                inputs = keras.Input((2, 3))
+                # Keras cannot add a 16-bit penalty to a float32 loss.
+                penalty = keras.regularizers.L2(0.3) if policy == "float32" else None
+                out = keras.layers.Dense(4, activity_regularizer=penalty)(inputs)
+                if loss is None:
+                    out = layers.InfoNCE(0.5, across_replicas=True)(out[:, 0], out[:, 1])
+                elif isinstance(loss, losses.ArcFaceLoss):
+                    out = layers.ClassCenters(8)(out[:, 0])
+                elif not isinstance(loss, losses.InfoNCELoss):
+                    out = out[:, 0]
+                model = keras.Model(inputs, out)
+                model.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=eagerly)
+            history = model.fit(x, y, batch_size=8, shuffle=False, verbose=0).history
+            return [*history["loss"], *model.get_weights()[0].ravel()]
+
+        info_nce = losses.InfoNCELoss(0.5, across_replicas=True)
+        for loss, options in [
+            (None, {}),
+            (None, {"eagerly": True}),
+            (None, {"policy": "mixed_bfloat16"}),
+            (info_nce, {}),  # each replica has one id throughout, and the whole batch has two
+            (info_nce, {"y": ids * 0, "eagerly": True}),
+            (losses.TripletHardLoss(across_replicas=True), {}),
+            (losses.ArcFaceLoss(4.0), {}),
+        ]:
+            one = step(contextlib.nullcontext(), loss, **options)
+            two = step(strategy.scope(), loss, **options)
+            tolerance = 1e-2 if "policy" in options else 1e-5
+            np.testing.assert_allclose(two, one, tolerance, tolerance, err_msg=f"{loss} {options}")
+
+        # XLA cannot hand over to another replica, and a function that does so cannot be traced.
+        @tf.function(jit_compile=True)
+        def compiled(pairs):
+            with tf.GradientTape() as tape:
+                tape.watch(pairs)
+                loss = losses.InfoNCELoss(symmetric=True, across_replicas=True)(tf.range(8), pairs)
+            return tape.gradient(loss, pairs)
+
+        with tf_normops.for_device("GPU"):
+            whole = tf.function(lambda: strategy.run(compiled, (tf.constant(x),)))
+            graph = whole.get_concrete_function().graph.as_graph_def()
+        ops = {node.op for function in graph.library.function for node in function.node_def}
+        assert {op for op in ops if op.startswith("Collective")} == {"CollectiveReduceV2"}
+        """
+    )
+
+
 def test_variables_batches_and_scopes_on_two_replicas(tmp_path):
     on_mirrored(
         f"""
@@ -162,6 +222,22 @@ def test_a_custom_loop_on_two_workers():
         import numpy as np
         from reference import normal
         from tf_normops import losses
+
+        from tf_normops._runtime import devices, library
+
+        # Each worker's CPU stands in for a GPU, and a trial must not run on the other's.
+        class Trial:
+            tried = []
+            failure_on = tried.append
+
+        build_info = library.build_info
+        library.build_info = lambda: {"cuda_architectures": ["sm_90"]}
+        for device in tf.config.list_logical_devices("CPU"):
+            devices.problem_on(device._replace(device_type="GPU"), Trial)
+        library.build_info = build_info
+        own = f"/task:{strategy.cluster_resolver.task_id}/"
+        assert len(tf.config.list_logical_devices("CPU")) == 2
+        assert [own in name for name in Trial.tried] == [True]
 
         x, labels = tf.constant(normal((11, 3), "float32"), tf.float32), tf.range(11) % 3
         with strategy.scope():

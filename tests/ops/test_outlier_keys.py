@@ -20,14 +20,14 @@ QUERIES[8] = 0
 
 def odd_keys():
     keys = KEYS.copy()
-    keys[0], keys[1] = QUERIES[0] * 1e7, QUERIES[1] * 1e-25
-    keys[2, 5], keys[100:200, 7] = np.inf, np.nan
+    keys[150], keys[1] = QUERIES[0] * 1e7, QUERIES[1] * 1e-25
+    keys[0], keys[2, 5], keys[50:150, 7] = np.nan, np.inf, np.nan
     return keys
 
 
 def forbid_scans(monkeypatch):
     def scan(self, query):
-        return tf.fill([1, self._k], -2), tf.ones([1], tf.int32)
+        return tf.fill([1, self._k], np.int64(-2)), tf.ones([1], tf.int32)
 
     monkeypatch.setattr(ShortlistSearch, "_by_differences", scan)
 

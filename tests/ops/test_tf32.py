@@ -59,7 +59,7 @@ def test_tight_classes_need_no_scan(monkeypatch, metric, mode):
     """Within a class the cosine is 0.99. Queries and keys each take several blocks."""
 
     def scan(self, query):
-        return tf.fill([1, 5], -1), tf.ones([1], tf.int32)
+        return tf.fill([1, 5], np.int64(-1)), tf.ones([1], tf.int32)
 
     monkeypatch.setattr(ShortlistSearch, "_by_differences", scan)
     monkeypatch.setattr("tf_normops._stock.search._BLOCK_ELEMENTS", {"GPU": 2**17})

@@ -105,6 +105,17 @@ def traced(function=search, width=64):
     return custom_ops(fresh.get_concrete_function(tf.TensorSpec([9, width])))
 
 
+def test_a_device_spec_is_a_device_scope_too():
+    def targets_cpu(kind):
+        with tf.device(tf.DeviceSpec(device_type=kind, device_index=0)):
+            seen.append(devices.targets_cpu())
+
+    seen = []
+    for kind in ("CPU", "GPU"):
+        tf.function(targets_cpu).get_concrete_function(kind)
+    assert seen == [True, False]
+
+
 @pytest.mark.parametrize("gpu_host", [False, True])
 def test_the_choice_follows_for_device_then_tf_device_then_the_machine(monkeypatch, gpu_host):
     def under(device, function=search):

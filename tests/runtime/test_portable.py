@@ -132,8 +132,9 @@ def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch, make_model):
         ([[3, 4]], {}, [[0.6, 0.8]], True),
         ([[3], [4]], {"axis": None}, [[0.6], [0.8]], False),
         ([[3], [4]], {"axis": 0}, [[0.6], [0.8]], False),
-        ([[0.003, 0.004]], {"epsilon": 1e-4}, [[0.3, 0.4]], False),
-        ([[3e-7, 4e-7]], {"epsilon_mode": "max_norm"}, [[0.6, 0.8]], False),
+        ([[0.003, 0.004]], {"epsilon": 1e-4}, [[0.3, 0.4]], True),
+        ([[3e-7, 4e-7]], {"epsilon_mode": "max_norm"}, [[0.6, 0.8]], True),
+        ([[1, 2]], {"epsilon": 4.0, "epsilon_mode": "add_squared"}, [[1 / 3, 2 / 3]], True),
         ([[[[[3, 4]]]]], {}, [[[[[0.6, 0.8]]]]], False),
     ],
 )
@@ -158,7 +159,7 @@ def test_litert_uses_its_builtin_only_where_that_is_right(tmp_path, x, options, 
         """,
         tmp_path / "model.tflite",
     ).split()
-    assert used == ["L2_NORMALIZATION"] if builtin else "L2_NORMALIZATION" not in used
+    assert ("L2_NORMALIZATION" in used) == builtin and (options or not builtin or len(used) == 1)
 
 
 def test_a_module_that_was_traced_and_saved_before(tmp_path):

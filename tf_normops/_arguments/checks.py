@@ -54,7 +54,7 @@ class Checks:
 def _first_invalid(valid: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     # One more value follows, so that there is a first even in an empty batch.
     values = tf.concat([tf.reshape(values, [-1]), tf.zeros([1], values.dtype)], 0)
-    first = tf.argmin(tf.concat([tf.cast(tf.reshape(valid, [-1]), tf.int32), [0]], 0))
+    first = tf.argmin(tf.concat([tf.cast(tf.reshape(valid, [-1]), tf.float32), [0.0]], 0))
     # Not values[first]: XLA takes all that a slice's bounds depend on for constants, and would
     # compile the function again for each new batch.
     return tf.gather(values, first)

@@ -8,7 +8,7 @@ from tf_normops import _arguments as arguments
 from tf_normops._runtime.batching import every_input
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
 from tf_normops._runtime.private_api import attrs_of, requested, unconverted
-from tf_normops._stock.normalize import unit_and_norm
+from tf_normops._stock.normalize import takes_plain_line, unit_and_norm
 from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors
 
 _FUNCTION = "cosine_similarity"
@@ -81,6 +81,8 @@ def _stock(
 ) -> Tensors:
     u, v = (unit_and_norm(side, axis, epsilon, "max_squared")[0] for side in (x, y))
     cosine = tf.reduce_sum(u * v, axis)
+    if takes_plain_line(x, epsilon, "max_squared"):
+        return [tf.clip_by_value(cosine, -1, 1)]
     # The clip only removes rounding errors, so it must not touch the derivatives.
     return [cosine + tf.stop_gradient(tf.clip_by_value(cosine, -1, 1) - cosine)]
 

@@ -1,7 +1,7 @@
 """The softmax cross-entropy over all pairs of two sets of points, which the losses are built on."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -9,7 +9,7 @@ from tf_normops._ops.l2_normalize import directions
 from tf_normops._ops.pairwise_logsumexp import logsumexps
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
-from tf_normops._stock.logsumexp import Hints
+from tf_normops._stock.logsumexp import NO_HINTS, Hints
 from tf_normops._tensors import (
     Gradients,
     Tensors,
@@ -21,59 +21,48 @@ from tf_normops._tensors import (
 )
 
 
-class Softmax(NamedTuple):
-    """The logit of a pair is `scale * x[i] · y[j] + bias[j]`, unless its two ids are equal.
-
-    The points may have 16 bits, and the other floats have their compute type. A row of weight 0 is
-    absent, and must be finite.
-    """
-
-    x: tf.Tensor
-    y: tf.Tensor
-    scale: tf.Tensor
-    bias: tf.Tensor | None
-    x_ids: tf.Tensor
-    y_ids: tf.Tensor
-    weights: tf.Tensor | None
-    normalize: bool
-    hints: Hints
-
-    def operands(self) -> Tensors:
-        """The points whose plain products are the logits."""
-        x, y = map(directions if self.normalize else in_compute_type, (self.x, self.y))
-        return x * self.scale, y
-
-    def weighted(self, losses: tf.Tensor) -> tf.Tensor:
-        if self.weights is None:
-            return losses
-        return self.weights * tf.where(tf.not_equal(self.weights, 0), losses, 0)
-
-
 def cross_entropies(
-    softmax: Softmax, labels: tf.Tensor | None, offsets: tf.Tensor | None
+    x: tf.Tensor,
+    y: tf.Tensor,
+    scale: tf.Tensor,
+    x_ids: tf.Tensor,
+    y_ids: tf.Tensor,
+    *,
+    normalize: bool,
+    hints: Hints,
+    labels: tf.Tensor | None = None,
+    bias: tf.Tensor | None = None,
+    offsets: tf.Tensor | None = None,
+    weights: tf.Tensor | None = None,
+    has_right_keys: bool = True,
 ) -> tf.Tensor:
     """Each row's weighted loss. The gradient is cheapest if that of every loss is the same.
 
+    The logit of a pair is `scale * x[i] · y[j] + bias[j]`, unless its two ids are equal. The points
+    may have 16 bits, and the other floats have their compute type. A row of weight 0 is absent, and
+    must be finite.
+
     The right key of row i is `labels[i]`, or i if there are none. It must have that row's id. Its
-    logit has `offsets[i]` in place of a bias.
+    logit has `offsets[i]` in place of a bias. Without `has_right_keys`, a row's loss is only the
+    logarithm of its denominator.
     """
-    if _CROSS_ENTROPY.kernel_can_run():
-        # Like first_rows, this repeats the last key if there are too few.
-        rows = tf.cast(tf.minimum(tf.range(size(softmax.x)), size(softmax.y) - 1), tf.int64)
-        return _by_kernel(softmax, rows if labels is None else labels, offsets)
-    x, y = softmax.operands()
-    y, own = (y, first_rows(y, x)) if labels is None else with_rows(y, labels)
-    right = tf.reduce_sum(x * own, 1)
-    gaps = _log_sums(softmax, x, y) - (right if offsets is None else right + offsets)
-    # Unlike logsumexp(all) - right, this stays accurate as it nears 0.
-    return softmax.weighted(tf.nn.softplus(gaps))
+    if not has_right_keys:
+        labels = tf.fill([size(x)], tf.constant(-1, tf.int64))
+    inputs = x, y, scale, bias, offsets, weights, x_ids, y_ids, labels
+    options = {"hints": hints, "has_right_keys": has_right_keys}
+    return _CROSS_ENTROPY(*inputs, normalize=normalize, for_stock=options)[0]
 
 
-def weighted_logsumexps(softmax: Softmax) -> tf.Tensor:
-    """The same for rows without a right key: only the logarithm of each row's denominator."""
-    if _CROSS_ENTROPY.kernel_can_run():
-        return _by_kernel(softmax, tf.fill([size(softmax.x)], tf.constant(-1, tf.int64)), None)
-    return softmax.weighted(_log_sums(softmax, *softmax.operands()))
+def operands(x: tf.Tensor, y: tf.Tensor, scale: tf.Tensor, normalize: bool) -> Tensors:
+    """The points whose plain products are the logits."""
+    prepare = directions if normalize else in_compute_type
+    return prepare(x) * scale, prepare(y)
+
+
+def weighted(losses: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+    if weights is None:
+        return losses
+    return weights * tf.where(tf.not_equal(weights, 0), losses, 0)
 
 
 def with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -92,30 +81,48 @@ def with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return whole, taken
 
 
-def _log_sums(softmax: Softmax, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    return logsumexps(x, y, softmax.bias, softmax.x_ids, softmax.y_ids, hints=softmax.hints)[0]
+def _with_defaults(*inputs: Any) -> Tensors:
+    x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
+    if bias is None:
+        bias = tf.zeros([size(y)], scale.dtype)
+    if offsets is None:
+        offsets = tf.zeros([size(x)], scale.dtype)
+    if weights is None:
+        weights = tf.ones([size(x)], scale.dtype)
+    if labels is None:  # like first_rows, this repeats the last key if there are too few
+        labels = tf.cast(tf.minimum(tf.range(size(x)), size(y) - 1), tf.int64)
+    return x, y, scale, bias, offsets, weights, x_ids, y_ids, labels
 
 
-def _by_kernel(softmax: Softmax, labels: tf.Tensor, offsets: tf.Tensor | None) -> tf.Tensor:
-    x, y, scale, bias, x_ids, y_ids, weights, normalize, _ = softmax
-    bias = tf.zeros([size(y)], scale.dtype) if bias is None else bias
-    offsets = tf.zeros([size(x)], scale.dtype) if offsets is None else offsets
-    weights = tf.ones([size(x)], scale.dtype) if weights is None else weights
-    inputs = x, y, scale, bias, offsets, weights, x_ids, y_ids, labels
-    return _CROSS_ENTROPY(*inputs, normalize=normalize)[0]
-
-
-def _stock(*inputs: tf.Tensor, normalize: bool) -> Tensors:
+def _stock(
+    *inputs: Any, normalize: bool, hints: Hints = NO_HINTS, has_right_keys: bool | None = None
+) -> Tensors:
+    """Unless `has_right_keys` says it for all rows, a row has one if its label is a key's index."""
     ranks = (2, 2, 0, 1, 1, 1, 1, 1, 1)
     x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = (
-        with_shape(tensor, [None] * rank) for tensor, rank in zip(inputs, ranks, strict=True)
+        None if tensor is None else with_shape(tensor, [None] * rank)
+        for tensor, rank in zip(inputs, ranks, strict=True)
     )
-    softmax = Softmax(x, y, scale, bias, x_ids, y_ids, weights, normalize, Hints())
-    x, y = softmax.operands()
-    has_right = (labels >= 0) & (labels < tf.cast(size(y), tf.int64))
-    right = tf.reduce_sum(x * take_rows(y, tf.where(has_right, labels, 0)), 1) + offsets
-    wrong = _log_sums(softmax, x, y)
-    return [softmax.weighted(tf.where(has_right, tf.nn.softplus(wrong - right), wrong))]
+    x, y = operands(x, y, scale, normalize)
+    if has_right_keys is False:
+        return [weighted(logsumexps(x, y, bias, x_ids, y_ids, hints=hints)[0], weights)]
+
+    if labels is None:
+        own = first_rows(y, x)
+    elif has_right_keys:
+        y, own = with_rows(y, labels)
+    else:
+        has_right = (labels >= 0) & (labels < tf.cast(size(y), tf.int64))
+        own = take_rows(y, tf.where(has_right, labels, 0))
+    right = tf.reduce_sum(x * own, 1)
+    if offsets is not None:
+        right += offsets
+    wrong = logsumexps(x, y, bias, x_ids, y_ids, hints=hints)[0]
+    # Unlike logsumexp(all) - right, this stays accurate as it nears 0.
+    losses = tf.nn.softplus(wrong - right)
+    if has_right_keys is None:
+        losses = tf.where(has_right, losses, wrong)
+    return [weighted(losses, weights)]
 
 
 def _gradient(op: tf.Operation, dlosses: tf.Tensor, *_: tf.Tensor) -> Gradients:
@@ -124,6 +131,12 @@ def _gradient(op: tf.Operation, dlosses: tf.Tensor, *_: tf.Tensor) -> Gradients:
 
 
 _CROSS_ENTROPY = Op(
-    "PairwiseCrossEntropy", ("normalize",), _stock, _gradient, saved_outputs=6, saves_gradients=True
+    "PairwiseCrossEntropy",
+    ("normalize",),
+    _stock,
+    _gradient,
+    saved_outputs=6,
+    saves_gradients=True,
+    with_defaults=_with_defaults,
 )
 _GRAD = gradient_op(_CROSS_ENTROPY, inputs=9)

@@ -10,7 +10,6 @@ from tf_normops import _arguments as arguments
 from tf_normops._runtime.batching import every_input
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
-from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.normalize import unit_and_norm
 from tf_normops._tensors import COMPUTE_DTYPES, Tensors, in_compute_type
 
@@ -157,14 +156,6 @@ def directions(x: tf.Tensor) -> tf.Tensor:
     return L2_NORMALIZE(in_compute_type(x), axis=-1, num_axes=1, Tnorm=[], **attrs)[0]
 
 
-def _is_litert_builtin(x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str) -> bool:
-    """Whether this is just what L2_NORMALIZATION computes, on a tensor that it accepts."""
-    if tf.is_tensor(axes) or tf.is_tensor(epsilon) or x.shape.rank not in (1, 2, 3, 4):
-        return False
-    defaults = epsilon == 1e-12 and mode == "max_squared" and axes in ([-1], [x.shape.rank - 1])
-    return bool(defaults and x.dtype == tf.float32)
-
-
 def _stock(
     x: tf.Tensor,
     *,
@@ -181,12 +172,6 @@ def _stock(
         axes = list(range(axis, axis + num_axes if num_axes >= 0 else 0))
     else:
         axes = tf.range(axis, tf.rank(x)) if axis else None
-    if (
-        current_scope().portable
-        and not Tnorm
-        and _is_litert_builtin(x, axes, epsilon, epsilon_mode)
-    ):
-        return [tf.math.l2_normalize(x, -1, epsilon)]
     unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode)
     return [tf.cast(unit, x.dtype), norm][: 1 + len(Tnorm)]
 

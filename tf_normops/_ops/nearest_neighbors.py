@@ -17,6 +17,7 @@ from tf_normops._runtime import library
 from tf_normops._runtime.devices import targets_cpu
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.bounds import size_may_depend_on_data
 from tf_normops._stock.filters import KeyFacts, Queries
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS, between_rows
@@ -26,6 +27,7 @@ from tf_normops._tensors import (
     HOST,
     Tensors,
     ceil_div,
+    int64,
     most,
     size,
     take_rows,
@@ -235,14 +237,14 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
         None if t is None or t.shape[1:] == [0] else with_shape(t, [None, None])
         for t in (exclude, where)
     )
-    if exclude is not None and exclude.shape[1] is None:
+    if exclude is not None and exclude.shape[1] is None and current_scope().portable:
         # ONNX Runtime reshapes nothing that is empty, so the rows get one place of padding.
         exclude = tf.pad(exclude, [[0, 0], [0, 1]], constant_values=-1)
     count = tf.minimum(count, tf.cast(size(keys), tf.int64))
     if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
         keys, where = tf.zeros([1, size(keys, 1)], keys.dtype), None
 
-    own = tf.range(size(queries)) if exclude_self else None
+    own = int64(tf.range(size(queries))) if exclude_self else None
     asked = Queries(queries, own, exclude, None if ragged is None else spans, where)
     facts = KeyFacts(count, ids, valid, attributes)
     indices = ShortlistSearch(asked, keys, facts, ragged, squares, size(places), metric).indices()
@@ -252,7 +254,7 @@ def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensor
     found = take_rows(keys, tf.maximum(indices, 0))
     found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
     distances = between_rows(queries[:, None], found, metric)
-    return tf.where(filled, distances, unfilled_distance(metric)), tf.cast(indices, tf.int64)
+    return tf.where(filled, distances, unfilled_distance(metric)), indices
 
 
 def _stock_neighbors(

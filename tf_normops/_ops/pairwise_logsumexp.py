@@ -85,15 +85,16 @@ def logsumexps(
     x_ids: tf.Tensor,
     y_ids: tf.Tensor,
     row_mask: tf.Tensor | None = None,
-    hints: stock.Hints | None = None,
+    hints: stock.Hints = stock.NO_HINTS,
     name: str | None = None,
 ) -> Tensors:
     """That of each row; and, without the bias, that of each column over the rows of `row_mask`."""
     bias = tf.zeros([size(y)], y.dtype) if bias is None else bias
-    if hints is not None and not _LOGSUMEXP.kernel_can_run():  # the op has no place for them
-        return stock.logsumexps(stock.Pairs(x, y, bias, x_ids, y_ids, row_mask), hints)
     mask = tf.zeros([size(x)], tf.bool) if row_mask is None else row_mask
-    return _LOGSUMEXP(x, y, bias, x_ids, y_ids, mask, by_columns=row_mask is not None, name=name)
+    inputs = x, y, bias, x_ids, y_ids, mask
+    return _LOGSUMEXP(
+        *inputs, by_columns=row_mask is not None, name=name, for_stock={"hints": hints}
+    )
 
 
 def hints_for(points: Any, unit_length: bool, largest_logit: float | None) -> stock.Hints:
@@ -105,10 +106,10 @@ def hints_for(points: Any, unit_length: bool, largest_logit: float | None) -> st
     return stock.Hints(dtype if fits and not targets_cpu() else None, bound)
 
 
-def _stock(*inputs: tf.Tensor, by_columns: bool) -> Tensors:
+def _stock(*inputs: tf.Tensor, by_columns: bool, hints: stock.Hints = stock.NO_HINTS) -> Tensors:
     ranks = (2, 2, 1, 1, 1, 1)
     pairs = stock.Pairs(*(with_shape(t, [None] * n) for t, n in zip(inputs, ranks, strict=True)))
-    return stock.logsumexps(pairs if by_columns else pairs._replace(row_mask=None), stock.Hints())
+    return stock.logsumexps(pairs if by_columns else pairs._replace(row_mask=None), hints)
 
 
 def _gradient(op: tf.Operation, drows: tf.Tensor, dcolumns: tf.Tensor, _: object) -> Gradients:

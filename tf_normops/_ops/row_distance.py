@@ -89,9 +89,10 @@ def _as_rows(x: tf.Tensor) -> tf.Tensor:
 
 
 def _stock_squared(x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf.DType) -> Tensors:
-    difference = _as_rows(in_compute_type(x)) - _as_rows(in_compute_type(y))
-    distances = tf.cast(tf.reduce_sum(difference * difference, 1, keepdims=True), Tout)
-    return [distances, tf.cast(difference, x.dtype)] if num_differences else [distances]
+    left, right = _as_rows(in_compute_type(x)), _as_rows(in_compute_type(y))
+    squares = tf.math.squared_difference(left, right)
+    distances = tf.cast(tf.reduce_sum(squares, 1, keepdims=True), Tout)
+    return [distances, tf.cast(left - right, x.dtype)] if num_differences else [distances]
 
 
 def _stock_root(x: tf.Tensor, y: tf.Tensor, *, Tout: tf.DType) -> Tensors:

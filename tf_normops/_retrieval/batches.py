@@ -23,8 +23,8 @@ def class_balanced_batches(
     with too few samples gives what it has, so a batch may be smaller. Each pass over the dataset
     gives new batches.
 
-    A batch lists its samples class by class, so a `tf.distribute` strategy gives each replica only
-    some of the classes. There, give the loss `across_replicas=True`, and set `full_batches`.
+    The classes take turns in a batch, two or three samples at a time. So when a `tf.distribute`
+    strategy splits a full batch, each share of 4 or more has both positives and negatives.
 
     Args:
         labels: Of shape `(samples,)` or `(samples, 1)`: numbers or strings.
@@ -63,7 +63,9 @@ def class_balanced_batches(
         chosen = _distinct(tf.constant([len(sizes)], tf.int64), classes, seeds[:2])[0]
         places = _distinct(tf.gather(sizes, chosen), samples, seeds[2:])
         in_members = tf.gather(starts, chosen)[:, None] + places
-        indices = tf.gather(members, tf.boolean_mask(in_members, places >= 0))
+        is_drawn = places >= 0
+        order = tf.argsort(tf.boolean_mask(_turns(is_drawn), is_drawn), stable=True)
+        indices = tf.gather(members, tf.gather(tf.boolean_mask(in_members, is_drawn), order))
         return tf.ensure_shape(indices, [classes * samples if sizes.min() >= samples else None])
 
     return (
@@ -71,6 +73,17 @@ def class_balanced_batches(
         .batch(4, drop_remainder=True)
         .map(tf.autograph.experimental.do_not_convert(batch))
     )
+
+
+def _turns(is_drawn: tf.Tensor) -> tf.Tensor:
+    """For each class's row of samples, when each comes in the batch, from 0 to 1.
+
+    They come in pairs, which are spread evenly. One that is left over joins the last pair.
+    """
+    drawn = tf.cast(is_drawn, tf.int32)
+    pairs = tf.maximum(tf.reduce_sum(drawn, 1, keepdims=True) // 2, 1)
+    pair = tf.minimum(tf.cumsum(drawn, 1, exclusive=True) // 2, pairs - 1)
+    return (2 * pair + 1) / (2 * pairs)
 
 
 def _distinct(sizes: tf.Tensor, count: int, seed: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ import warnings
 import tensorflow as tf
 
 from tf_normops._runtime import library, remedies
-from tf_normops._runtime.private_api import device_scope_type
+from tf_normops._runtime.private_api import device_scope_type, is_local
 from tf_normops._runtime.scopes import current_scope
 from tf_normops._runtime.trials import Trial
 
@@ -71,5 +71,7 @@ def problem_on(device: tf.config.LogicalDevice, trial: Trial) -> str | None:
     remedy = remedies.rebuild("an nvcc 12 that is no newer than the driver")
     if not library.build_info()["cuda_architectures"]:
         return f"it was built without CUDA. {remedy}"
+    if not is_local(device.name):  # each worker tries its own
+        return None
     failure = trial.failure_on(device.name)
     return failure and f"a trial of {trial.name} {failure}. {remedy}"

@@ -36,6 +36,8 @@ class Op:
         saves_gradients: Whether those are the gradients themselves. The op then has an attribute of
             this name, which is set only where a gradient is taken: eagerly if a tape records the
             call, and in a graph once the gradient is built. Its gradient op must work without them.
+        with_defaults: For an op whose callers may pass None for an input. It gives the kernel all
+            its inputs. The stock form gets the None, and so saves the ops for it.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Op:
     gpu_trial: tuple[list[tuple[int, ...]], dict[str, Any]] | None = None
     saved_outputs: int = 0
     saves_gradients: bool = False
+    with_defaults: Callable[..., Tensors] | None = None
 
     def __post_init__(self) -> None:
         OPS[self._type] = self
@@ -62,12 +65,22 @@ class Op:
             set_flag(op, self._type, "saves_gradients")
         return (self.gradient or self._stock_gradient)(op, *gradients)
 
-    def __call__(self, *inputs: tf.Tensor, name: str | None = None, **attrs: Any) -> Tensors:
-        """The outputs, from the kernel if it can run and every attribute is a constant."""
+    def __call__(
+        self,
+        *inputs: tf.Tensor | None,
+        name: str | None = None,
+        for_stock: dict[str, Any] | None = None,
+        **attrs: Any,
+    ) -> Tensors:
+        """The outputs, from the kernel if it can run and every attribute is a constant.
+
+        `for_stock` holds keywords by which the stock form can save work. The kernel needs none.
+        """
         if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
-                return self.stock(*inputs, **attrs)
-        return self._kernel(*inputs, name=name, **attrs)
+                return self.stock(*inputs, **attrs, **(for_stock or {}))
+        given = self.with_defaults(*inputs) if self.with_defaults else inputs
+        return self._kernel(*given, name=name, **attrs)
 
     def _kernel(self, *inputs: tf.Tensor, **attrs: Any) -> Tensors:
         as_text = {name: repr(attrs[name]) for name in self.float_attrs}

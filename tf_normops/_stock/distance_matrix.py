@@ -20,7 +20,7 @@ from tf_normops._runtime.private_api import unrecorded, with_gradient
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._stock.near_pairs import mended, near_pulls
 from tf_normops._stock.normalize import direction_and_length
-from tf_normops._tensors import Tensors, in_compute_type, size, with_shape
+from tf_normops._tensors import Tensors, in_compute_type, int64, size, with_shape
 
 # So many differences take less time than the expansion's many small ops.
 _FEW_DIFFERENCES = 2**18
@@ -69,7 +69,7 @@ def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:
         squares = _expansion(left, left if same else _split(y, centre, step))
         near = to_mend = ~(squares > _threshold(left, step))  # a NaN is near, too
         if same:
-            position = tf.range(size(x, -2))
+            position = int64(tf.range(size(x, -2)))
             own = tf.equal(position[:, None], position)
             zero_or_nan = tf.reduce_sum(tf.math.squared_difference(x, x), -1, keepdims=True)
             squares, to_mend = tf.where(own, zero_or_nan, squares), near & ~own

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import opaque, tracing_for_xla
-from tf_normops._tensors import most, size, with_shape
+from tf_normops._tensors import int64, most, size, with_shape
 
 # Up to so many ids for each query, every key is compared with each. XLA does that in one pass.
 _FEW_IDS, _FEW_IDS_UNDER_XLA = 4, 32
@@ -48,10 +48,10 @@ class KeyFacts(NamedTuple):
 
 
 def positions(count: Any) -> tf.Tensor:
-    """tf.range, which XLA would store in its program, so that the program would grow."""
+    """tf.range in int64. XLA would store that in its program, so that the program would grow."""
     if not tracing_for_xla():
-        return tf.range(count)
-    return tf.cumsum(opaque(tf.ones([count], tf.int32)), exclusive=True)
+        return tf.range(int64(count))
+    return int64(tf.cumsum(opaque(tf.ones([count], tf.int32)), exclusive=True))
 
 
 class Filter:
@@ -66,7 +66,7 @@ class Filter:
 
     def __init__(self, rows: Any, facts: KeyFacts, given: Queries, ragged: tf.Tensor) -> None:
         self._rows, self._ids, self._attributes = rows, facts.ids, facts.attributes
-        self.present = positions(rows) < tf.cast(facts.count, tf.int32)
+        self.present = positions(rows) < facts.count
         if facts.valid is not None:
             self.present &= facts.valid
         self.eligible = self.present
@@ -99,8 +99,8 @@ class Filter:
         """-inf wherever a query's own filters rule a key out. The columns may run past the keys."""
 
         def of_keys(column: tf.Tensor) -> tf.Tensor:
-            keys = first_key + positions(size(estimates, 1))
-            return tf.gather(column, tf.minimum(keys, self._rows - 1))
+            keys = int64(first_key) + positions(size(estimates, 1))
+            return tf.gather(column, tf.minimum(keys, int64(self._rows - 1)))
 
         def ruled_out(mask: tf.Tensor) -> tf.Tensor:
             """`mask` is `(reasons, queries, keys)`."""
@@ -118,7 +118,7 @@ class Filter:
         height, width = size(estimates), size(estimates, 1)
         for rows, keys in self._excluded_pairs(queries):
             if self._firsts is None:
-                columns = keys - tf.cast(first_key, tf.int64)
+                columns = keys - int64(first_key)
                 estimates += _penalties(rows, columns, height, width, estimates.dtype)[:height]
             else:  # transposed, since rows are much faster to gather than columns
                 table = _penalties(keys, rows, self._rows, height, estimates.dtype)
@@ -129,7 +129,7 @@ class Filter:
         """Queries and the indices that they exclude, in int64. The two broadcast together."""
         if queries.exclude is not None:
             rows = tf.expand_dims(tf.range(size(queries.exclude)), 1)
-            yield tf.cast(rows, tf.int64), tf.cast(queries.exclude, tf.int64)
+            yield int64(rows), queries.exclude
         if queries.spans is not None:
             yield _pairs_in_spans(self._ragged, queries.spans)
 
@@ -154,16 +154,16 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
     count = size(ragged) if tracing_for_xla() else tf.cast(listed_ends[-1], tf.int32)
     boundaries = tf.math.unsorted_segment_sum(
         tf.ones_like(listed_ends),
-        tf.clip_by_value(listed_ends, 0, tf.cast(count, tf.int64)),
+        tf.clip_by_value(listed_ends, 0, int64(count)),
         count + 1,
     )
     rows = tf.cumsum(boundaries[:-1])
-    shifts = tf.gather(ends - listed_ends, tf.minimum(rows, tf.cast(size(spans), tf.int64) - 1))
-    places = tf.cast(positions(count), tf.int64) + shifts
+    shifts = tf.gather(ends - listed_ends, tf.minimum(rows, int64(size(spans)) - 1))
+    places = positions(count) + shifts
     # One more value follows, so that there is something to gather even if all spans are empty.
-    values = tf.pad(ragged, [[0, 1]], constant_values=-1)
-    values = tf.gather(values, tf.clip_by_value(places, 0, tf.cast(size(ragged), tf.int64)))
-    return rows, tf.cast(values, tf.int64)
+    values = tf.concat([ragged, tf.constant([-1], tf.int64)], 0)
+    values = tf.gather(values, tf.clip_by_value(places, 0, int64(size(ragged))))
+    return rows, values
 
 
 def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Tensor:
@@ -178,7 +178,7 @@ def _penalties(
     rows: tf.Tensor, columns: tf.Tensor, height: Any, width: Any, dtype: tf.DType
 ) -> tf.Tensor:
     """A matrix with -inf at these places and 0 elsewhere, and a last row for the places outside."""
-    tall, wide = tf.cast(height, tf.int64), tf.cast(width, tf.int64)
+    tall, wide = int64(height), int64(width)
     inside = ((rows >= 0) & (rows < tall)) & ((columns >= 0) & (columns < wide))
     places = tf.reshape(tf.where(inside, rows * wide + columns, tall * wide), [-1, 1])
     # On a CPU, this takes a tenth of the time of a scatter.
@@ -203,8 +203,8 @@ def _first_keys(
     together, keys = tf.concat(parts, 0), positions(size(ids))
     # Ids that are distinct and about consecutive each get a slot of their own in a small table.
     slots = 4 * size(ids) + 1
-    places = tf.cast(tf.maximum(together, 0) % tf.cast(slots, tf.int64), tf.int32)
-    own = tf.where(eligible, places[: size(ids)], slots)
+    places = tf.maximum(together, 0) % int64(slots)
+    own = tf.where(eligible, places[: size(ids)], int64(slots))
     table = _scattered(tf.expand_dims(own, 1), tf.where(eligible, keys + 1, 0), [slots + 1])
     found = tf.gather(table, places) - 1
 
@@ -213,21 +213,24 @@ def _first_keys(
 
     has_collisions = tf.reduce_any(eligible & tf.not_equal(found[: size(ids)], keys))
     firsts = tf.cond(has_collisions, lambda: _firsts_by_sorting(together), by_table)
-    of_keys, *of_others = tf.split(firsts, [size(part) for part in parts])
-    return tf.maximum(of_keys, 0), [
-        None
-        if part is None
-        else with_shape(tf.reshape(of_others.pop(0), tf.shape(part)), part.shape)
-        for part in others
-    ]
+    # They are cut apart by slices, since a GPU splits no int64.
+    of_others, first = [], size(ids)
+    for part in others:
+        if part is not None:
+            count = tf.size(part)
+            own = tf.reshape(firsts[first : first + count], tf.shape(part))
+            part, first = with_shape(own, part.shape), first + count
+        of_others.append(part)
+    return tf.maximum(firsts[: size(ids)], 0), of_others
 
 
 def _firsts_by_sorting(ids: tf.Tensor) -> tf.Tensor:
     """For each id, where it first occurs. ONNX and LiteRT have no tf.searchsorted."""
     count = size(ids)
     ordered, order = tf.math.top_k(ids, count)  # which is stable
-    starts_run = tf.cast(tf.not_equal(ordered[1:], ordered[:-1]), tf.int32)
-    starts_run = tf.pad(starts_run, [[1, 0]], constant_values=1)
+    order = int64(order)
+    starts_run = int64(tf.not_equal(ordered[1:], ordered[:-1]))
+    starts_run = tf.concat([tf.ones([1], tf.int64), starts_run], 0)
     runs = tf.cumsum(starts_run)  # from 1, which leaves place 0 for all that start none
     fronts = _scattered(tf.expand_dims(runs * starts_run, 1), order, [count + 1])
     return _scattered(tf.expand_dims(order, 1), tf.gather(fronts, runs), [count])

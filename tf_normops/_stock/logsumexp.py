@@ -42,6 +42,9 @@ class Hints(NamedTuple):
     largest_logit: float = math.inf  # in size, with its bias, unless that is -inf
 
 
+NO_HINTS = Hints()
+
+
 def _peak(logits: tf.Tensor, axis: int) -> tf.Tensor:
     """It is finite even where all logits are -inf, so that subtracting it makes no NaN."""
     return tf.stop_gradient(tf.maximum(tf.reduce_max(logits, axis), logits.dtype.min))

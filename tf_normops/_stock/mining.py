@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_normops._stock.bounds import at_bound
 from tf_normops._stock.semihard import semihard_slopes
-from tf_normops._tensors import Tensors, in_compute_type
+from tf_normops._tensors import Tensors, in_compute_type, int64
 
 # From points in the compute type to the matrix of their distances.
 Measure = Callable[[tf.Tensor], tf.Tensor]
@@ -77,7 +77,7 @@ def mine_matrix(
     same = tf.equal(labels[:, None], labels)
     # The reshape keeps sizes that are known only at run time from broadcasting silently.
     distances = tf.reshape(tf.cast(distances, dtype), tf.shape(same))
-    position = tf.range(tf.size(labels))
+    position = int64(tf.range(tf.size(labels)))
     positive = same & tf.not_equal(position[:, None], position) & present[:, None] & present
     anchors, positive_pairs = tf.math.count_nonzero(present), tf.math.count_nonzero(positive)
     pairs = _Pairs(distances, positive, ~same & present, margin, anchors, positive_pairs)

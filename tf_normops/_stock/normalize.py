@@ -6,13 +6,64 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_normops._runtime.scopes import current_scope
 from tf_normops._tensors import in_compute_type
+
+# LiteRT's L2_NORMALIZATION divides by the root of the larger of a squared norm and this floor.
+BUILTIN_FLOOR = 1e-12
+# An export takes the plain line for floors in this range, in which no square that matters is lost.
+_PLAIN_FLOORS = 1e-25, 1e6
+# An epsilon up to this, added to a square of 1 or more, changes only the last digits.
+_NEGLIGIBLE_EPSILON = 1e-6
+
+
+def takes_plain_line(x: tf.Tensor, epsilon: float | tf.Tensor, mode: str) -> bool:
+    """Whether this is an export, which gives up the ends of the range for speed and for int8."""
+    is_export = current_scope().portable and not tf.executing_eagerly()
+    if not is_export or x.dtype != tf.float32 or tf.is_tensor(epsilon):
+        return False
+    return _PLAIN_FLOORS[0] <= _floor(epsilon, mode) <= _PLAIN_FLOORS[1]
+
+
+def _floor(epsilon: float, mode: str) -> float:
+    return epsilon * epsilon if mode == "max_norm" else epsilon
+
+
+def _plain_line(x: tf.Tensor, axes: Any, epsilon: float, mode: str) -> tuple[tf.Tensor, tf.Tensor]:
+    floor, rank = _floor(epsilon, mode), x.shape.rank
+    # `*` and not tf.square, or LiteRT's converter would swap in its builtin where that is wrong.
+    squares = tf.reduce_sum(x * x, axes, keepdims=True)
+    square = squares + floor if mode == "add_squared" else tf.maximum(squares, floor)
+    fits_builtin = (
+        rank in (1, 2, 3, 4)
+        and not tf.is_tensor(axes)
+        and np.ravel(axes).tolist() in ([-1], [rank - 1])
+    )
+    unit = _for_the_builtin(x, floor, mode) if fits_builtin else x * tf.math.rsqrt(square)
+    return unit, tf.sqrt(square)
+
+
+def _for_the_builtin(x: tf.Tensor, floor: float, mode: str) -> tf.Tensor:
+    """Along the last axis, in a form that LiteRT's converter turns into its L2_NORMALIZATION.
+
+    In int8, only that stays accurate once a zero vector is among the calibration samples.
+    """
+    if mode != "add_squared":  # x is scaled so that the builtin's floor becomes ours
+        scaled = x if floor == BUILTIN_FLOOR else x * math.sqrt(BUILTIN_FLOOR / floor)
+        return tf.math.l2_normalize(scaled, -1, BUILTIN_FLOOR)
+    if floor <= _NEGLIGIBLE_EPSILON:  # which LiteRT replaces with its own, and the others keep
+        return x * tf.math.rsqrt(tf.reduce_sum(tf.square(x), -1, keepdims=True) + floor)
+    one_more = [[0, 0]] * (x.shape.rank - 1) + [[0, 1]]
+    padded = tf.pad(x, one_more, constant_values=math.sqrt(floor))
+    return tf.math.l2_normalize(padded, -1, BUILTIN_FLOOR)[..., :-1]
 
 
 def unit_and_norm(
     x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """x / d and d from stock ops, in the compute type."""
+    if takes_plain_line(x, epsilon, mode):
+        return _plain_line(x, axes, epsilon, mode)
     if not tf.is_tensor(epsilon) and epsilon == 0:
         return direction_and_length(x, axes)
     values = in_compute_type(x)

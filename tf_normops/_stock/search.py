@@ -38,7 +38,16 @@ from tf_normops._stock.similarity import (
     split_matmul,
     summation_error,
 )
-from tf_normops._tensors import Tensors, ceil_div, in_compute_type, least, most, size, with_shape
+from tf_normops._tensors import (
+    Tensors,
+    ceil_div,
+    in_compute_type,
+    int64,
+    least,
+    most,
+    size,
+    with_shape,
+)
 
 # The elements of the largest tensor for a block of queries. On a GPU each block reads all the keys
 # again, so blocks are as large as a gigabyte allows.
@@ -88,11 +97,15 @@ class _TopK:
         """The same, for values that have the `missing_columns` already."""
         rows, k, length = size(values), self._k, self._run_length
         by_run = tf.reshape(values, [rows, self._runs, length])
-        best_runs = tf.math.top_k(tf.reduce_max(by_run, 2), k).indices
+        best_runs = int64(tf.math.top_k(tf.reduce_max(by_run, 2), k).indices)
+        # They are put in order, so that a tie goes to the lower column.
+        best_runs = -tf.math.top_k(-best_runs, k).values
         near = tf.reshape(tf.gather(by_run, best_runs, batch_dims=1), [rows, k * length])
         largest, places = tf.math.top_k(near, k)
-        runs = tf.gather(best_runs, places // length, batch_dims=1)
-        return largest, runs * length + places % length
+        # These are looked up, since LiteRT divides no int64.
+        every_place = tf.range(k * length)
+        runs = tf.gather(best_runs, tf.gather(every_place // length, places), batch_dims=1)
+        return largest, runs * int64(length) + tf.gather(int64(every_place % length), places)
 
 
 class ShortlistSearch:
@@ -110,7 +123,8 @@ class ShortlistSearch:
     ) -> None:
         self._keys = keys = in_compute_type(at_bound(tf.stop_gradient(keys)))
         self._filter = Filter(size(keys), facts, given, ragged)
-        self._count, self._k, self._metric = tf.cast(facts.count, tf.int32), k, metric
+        self._count, self._k, self._metric = int64(facts.count), k, metric
+        self._last_key = int64(size(keys) - 1)
         self._squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
         self._outliers = OutlierKeys(self._squares, self._filter.present)
         self._longest = self._outliers.longest_other
@@ -125,7 +139,7 @@ class ShortlistSearch:
             self._length += 16
 
     def indices(self) -> tf.Tensor:
-        """`(N, k)`, in int32, and -1 where a place cannot be filled."""
+        """`(N, k)`, in int64, and -1 where a place cannot be filled."""
         given = self._filter.queries
         points = in_compute_type(tf.stop_gradient(given.points))
         queries = given._replace(points=points).take(at_bound if tracing_for_xla() else never_empty)
@@ -160,7 +174,7 @@ class ShortlistSearch:
         padding = [[0, top_k.missing_columns], [0, 0]]
         keys, squares = tf.pad(self._keys, padding), tf.pad(self._squares, padding[:1])
         # ONNX pads no booleans.
-        eligible = tf.pad(tf.cast(self._filter.eligible, tf.int32), padding[:1]) > 0
+        eligible = tf.pad(tf.cast(self._filter.eligible, tf.float32), padding[:1]) > 0
         columns = [keys, squares, eligible]
         return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
 
@@ -201,7 +215,7 @@ class ShortlistSearch:
 
     def _with_outliers(self, estimates: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:
         def fixed() -> tf.Tensor:
-            keys = tf.minimum(positions(size(eligible)), size(self._keys) - 1)
+            keys = tf.minimum(positions(size(eligible)), self._last_key)
             return self._outliers.with_fixed_estimates(
                 estimates, eligible, lambda column: tf.gather(column, keys)
             )
@@ -228,7 +242,9 @@ class ShortlistSearch:
             estimates = self._outliers.with_fixed_estimates(estimates, valid, block.take)
             estimates = self._filter.apply(estimates, queries, block.first)
             estimates, columns = _TopK(block.rows, length)(estimates)
-            indices = tf.where(columns < block.rows, block.first + columns, self._count)
+            indices = tf.where(
+                columns < int64(block.rows), int64(block.first) + columns, self._count
+            )
             if best:
                 estimates, order = tf.math.top_k(tf.concat([best[0], estimates], 1), length)
                 indices = tf.gather(tf.concat([best[1], indices], 1), order, batch_dims=1)
@@ -247,7 +263,7 @@ class ShortlistSearch:
         distances = tf.pad(distances, [[0, 0], [0, self._k]])
         eligible = self._filter.eligible_for(query)
         indices = tf.where(eligible, positions(size(self._keys)), self._count)
-        indices = tf.pad(indices, [[0, self._k]], constant_values=self._count)[None]
+        indices = tf.concat([indices, tf.fill([self._k], self._count)], 0)[None]
         return self._ranked(query, distances, indices)[0], tf.ones([1], tf.int32)
 
     def _verified(
@@ -262,7 +278,7 @@ class ShortlistSearch:
         estimates, indices = (tf.gather(t, order, batch_dims=1) for t in (estimates, indices))
         # Where too few keys pass the filter, others fill the shortlist.
         indices = tf.where(estimates > -math.inf, indices, self._count)
-        keys = tf.gather(self._keys, tf.minimum(indices, size(self._keys) - 1))
+        keys = tf.gather(self._keys, tf.minimum(indices, self._last_key))
         distances = between_rows(queries.points[:, None], keys, self._metric)
         found, order = self._ranked(queries, distances, indices)
         worst = tf.gather(distances, order[:, -1:], batch_dims=1)
@@ -273,14 +289,14 @@ class ShortlistSearch:
         # A matmul with even fewer digits, such as a TPU's, breaks that bound. The shortlist shows
         # how large its errors are.
         seen = tf.abs(estimates - similarity.exact(distances))
-        seen = tf.reduce_max(tf.where(tf.abs(estimates) >= fixed, -math.inf, seen), 1, True)
+        seen = tf.reduce_max(tf.where(tf.abs(estimates) < fixed, seen, -math.inf), 1, True)
         beaten = (last_estimate + tf.maximum(error, 4 * seen) < similarity.exact(worst))[:, 0]
         if self._metric in ("cosine", "dot"):
             # A zero query ties with every key, and so its shortlist holds the first ones.
             beaten |= tf.reduce_max(tf.abs(queries.points), 1) <= 0
         # Outliers may have crowded out other keys, or each other.
-        outliers = tf.reduce_sum(tf.cast(estimates >= fixed, tf.int32), 1)
-        beaten &= outliers <= self._length - self._k
+        outliers = tf.reduce_sum(tf.cast(estimates >= fixed, tf.float32), 1)
+        beaten &= outliers <= tf.cast(self._length - self._k, tf.float32)
         # Unless an estimate has overflowed, a shortlist with room left holds every key that passes.
         holds_all = ((last_estimate <= -math.inf) & (similarity.size_of_terms() < math.inf))[:, 0]
         holds_all &= tf.reduce_sum(tf.abs(queries.points), 1) < math.inf

@@ -8,6 +8,8 @@ import math
 
 import tensorflow as tf
 
+from tf_normops._tensors import int64
+
 # Up to so many positives to an anchor, a pass over the matrix for each is faster than sorting.
 _FEW_POSITIVES = 16
 # The rows are sorted in so many blocks, so that the search's tensors add up to about one matrix.
@@ -53,7 +55,8 @@ class _Rows:
             1
         ]
         active = self._active(is_positive > 0, reach, _take(self.distances, chosen))
-        return _scatter(tf.concat([active, -active], 1), tf.concat([positives, chosen], 1), size)
+        columns = tf.concat([int64(positives), int64(chosen)], 1)
+        return _scatter(tf.concat([active, -active], 1), columns, size)
 
     def by_sorting(self) -> tf.Tensor:
         size = tf.shape(self.distances)[0]

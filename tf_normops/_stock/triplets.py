@@ -18,7 +18,7 @@ from tf_normops._stock.metrics import DISTANCES, between_rows
 from tf_normops._stock.mining import Measure, mine_matrix
 from tf_normops._stock.normalize import direction_and_length
 from tf_normops._stock.similarity import split_matmul
-from tf_normops._tensors import Tensors, in_compute_type, least, most, size, take_rows
+from tf_normops._tensors import Tensors, in_compute_type, int64, least, most, size, take_rows
 
 # Semi-hard mining has a form for up to each of these numbers of positives to an anchor.
 _POSITIVE_SLOTS = (3, 7)
@@ -58,7 +58,8 @@ class TripletLoss:
         self._measure, self._measure_is_fast = measure, measure_is_fast
         # The reshape keeps sizes that are known only at run time from broadcasting silently.
         self._present = present = tf.reshape(tf.not_equal(weights, 0), tf.shape(labels))
-        members = tf.reduce_sum(tf.cast(self._pairs()[0], tf.int32), 1)
+        # It is summed in float32, since on a GPU TensorFlow would sum int32 on the host.
+        members = tf.cast(tf.reduce_sum(tf.cast(self._pairs()[0], tf.float32), 1), tf.int32)
         self._positives = tf.where(present, members - 1, 0)
         self._anchors = tf.reduce_sum(tf.cast(present, tf.int32))
         self._most_positives = tf.reduce_max(self._positives)
@@ -120,7 +121,7 @@ class TripletLoss:
 
     def _others_of_the_class(self, slots: int) -> tf.Tensor:
         """Each sample points to the next of its class, and the last to the first."""
-        position = tf.range(size(self._labels))
+        position = int64(tf.range(size(self._labels)))
         later = tf.cast(position > position[:, None], tf.float32)
         others = [following := _best_column(later, self._pairs()[0], largest=True)]
         while len(others) < slots:

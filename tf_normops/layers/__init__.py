@@ -4,7 +4,7 @@ from tf_normops._ops.nearest_neighbors import nearest_neighbors
 from tf_normops._ops.pairwise_distance import pairwise_distance
 from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
 from tf_normops.layers._base import register
-from tf_normops.layers._centers import ArcFace, CosFace
+from tf_normops.layers._centers import ArcFace, ClassCenters, CosFace
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance
 from tf_normops.layers._index import NearestNeighbors
 from tf_normops.layers._info_nce import InfoNCE
@@ -17,6 +17,7 @@ register(nearest_neighbors)
 
 __all__ = [
     "ArcFace",
+    "ClassCenters",
     "CosFace",
     "CosineSimilarity",
     "CrossChannelNormalization",

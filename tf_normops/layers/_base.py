@@ -16,6 +16,7 @@ register = keras.saving.register_keras_serializable(package="tf_normops")
 class Layer(keras.layers.Layer):
     _function: ClassVar[str]  # the function of tf_normops that does the same
     _has_state: ClassVar[bool] = False
+    _options_that_shape_weights: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         if keras.backend.backend() != "tensorflow":
@@ -25,6 +26,14 @@ class Layer(keras.layers.Layer):
             )
         super().__init__(**kwargs)
         self.supports_masking = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._options_that_shape_weights and self.built and value != getattr(self, name):
+            raise ValueError(
+                f"{type(self).__name__}: {name} cannot be changed once the layer is built, since "
+                "it decides the layer's weights; make a new layer"
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         symbolic = any(type(x).__module__.startswith("tf_keras.") for x in tf.nest.flatten(args))

@@ -1,4 +1,4 @@
-"""The layers that own a centre for each class, and add a loss."""
+"""The layers that own a centre for each class."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,28 +8,33 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
 from tf_normops.layers._base import Layer, Shape, register
+from tf_normops.layers._heads import Head, require_unrounded
 from tf_normops.losses._base import whole_samples
-from tf_normops.losses._batch import blank_absent, sample_weights
+from tf_normops.losses._batch import sample_weights
 from tf_normops.losses._center_losses import (
-    Margin,
-    additive_margin,
-    angular_margin,
+    ADDITIVE_MARGIN,
+    ANGULAR_MARGIN,
+    MarginRule,
     center_loss,
     check_angle,
+    class_cosines,
+)
+
+_CLASSIFIER = (
+    "end the model in tf_normops.layers.ClassCenters(num_classes), compile it with "
+    "tf_normops.losses.{}(), and pass the labels as y"
 )
 
 
-class _CenterLoss(Layer):
-    _apply_margin: ClassVar[Margin]
+class _Centers(Layer):
     _has_state = True
+    _options_that_shape_weights = ("num_classes",)
 
     def __init__(
         self,
         num_classes: int,
-        scale: Any,
-        margin: Any,
         *,
         centers_initializer: Any = "glorot_uniform",
         centers_regularizer: Any = None,
@@ -41,22 +46,10 @@ class _CenterLoss(Layer):
         self.num_classes = arguments.integer(name, "num_classes", num_classes)
         if self.num_classes < 1:
             raise ValueError(f"{name}: num_classes is {num_classes}, but must be 1 or more")
-        self.scale = scale
-        self.margin = margin
         self.centers_initializer = keras.initializers.get(centers_initializer)
         self.centers_regularizer = keras.regularizers.get(centers_regularizer)
 
-    def _parts(self, items: Any) -> list[Any]:
-        is_list = isinstance(items, list | tuple) and len(items) in (2, 3)
-        if not is_list or any(item is None or isinstance(item, int) for item in items[:2]):
-            raise ValueError(
-                f"{type(self).__name__}: got {items}, but must be called on [embeddings, labels] "
-                "or [embeddings, labels, weights]"
-            )
-        return [*items, None][:3]
-
-    def build(self, input_shape: Sequence[Shape]) -> None:
-        shape = self._parts(input_shape)[0]
+    def _add_centers(self, shape: Shape) -> None:
         if len(shape) != 2 or shape[1] is None:
             raise ValueError(
                 f"{type(self).__name__}: the embeddings have shape {shape}, but must be "
@@ -70,27 +63,97 @@ class _CenterLoss(Layer):
             autocast=False,
         )
 
+    def _embeddings(self, given: tf.Tensor) -> tf.Tensor:
+        """In the layer's own dtype. 16 bits stay, for a GPU's matmul."""
+        return (
+            given if COMPUTE_DTYPES.get(given.dtype) == self.dtype else tf.cast(given, self.dtype)
+        )
+
+    @property
+    def _output_dtype(self) -> str:
+        return str(COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_classes": self.num_classes,
+            "centers_initializer": keras.initializers.serialize(self.centers_initializer),
+            "centers_regularizer": keras.regularizers.serialize(self.centers_regularizer),
+        }
+
+
+@register
+class ClassCenters(_Centers):
+    """The last layer of a classifier: each embedding's cosine with each of its `centers`.
+
+    Train it with `tf_normops.losses.ArcFaceLoss` or `CosFaceLoss`. It takes `(B, D)`, and gives
+    `(B, num_classes)`, in float32 under mixed precision.
+
+    Args:
+        num_classes: The number of centres.
+        centers_initializer: Anything that `keras.initializers.get` takes.
+        centers_regularizer: An optional regularizer of `centers`.
+
+    >>> layer = tf_normops.layers.ClassCenters(2, centers_initializer="identity")
+    >>> print(layer(np.array([[3.0, 4.0]])).numpy().round(3))
+    [[0.6 0.8]]
+    """
+
+    _function = "losses.arcface_loss"
+
+    def build(self, input_shape: Shape) -> None:
+        self._add_centers(input_shape)
+        self.input_spec = keras.InputSpec(ndim=2, axes={-1: input_shape[1]})
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        centers = in_compute_type(tf.convert_to_tensor(self.centers))
+        return class_cosines(self._embeddings(inputs), centers)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.num_classes)
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(self.compute_output_shape(inputs.shape), self._output_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """A sample is there if any element of its embedding is."""
+        return mask if mask is None or len(mask.shape) == 1 else keras.ops.any(mask, -1)
+
+
+class _CenterLoss(_Centers, Head):
+    _rule: ClassVar[MarginRule]
+
+    def __init__(self, num_classes: int, scale: Any, margin: Any, **kwargs: Any) -> None:
+        super().__init__(num_classes, **kwargs)
+        self.scale = scale
+        self.margin = margin
+
+    def _parts(self, items: Any) -> list[Any]:
+        is_list = isinstance(items, list | tuple) and len(items) in (2, 3)
+        if not is_list or any(item is None or isinstance(item, int) for item in items[:2]):
+            raise ValueError(
+                f"{type(self).__name__}: got {items}, but must be called on [embeddings, labels] "
+                "or [embeddings, labels, weights]"
+            )
+        return [*items, None][:3]
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        self._add_centers(self._parts(input_shape)[0])
+
     def call(self, inputs: Sequence[tf.Tensor], mask: Sequence[Any] | None = None) -> tf.Tensor:
         name, (embeddings, labels, given) = type(self).__name__, self._parts(inputs)
-        if COMPUTE_DTYPES.get(embeddings.dtype) != self.dtype:  # 16 bits stay, for a GPU's matmul
-            embeddings = tf.cast(embeddings, self.dtype)
+        self._refuse_what_keras_would_ignore()
+        embeddings = self._embeddings(embeddings)
         labels = arguments.one_for_each(name, "labels", labels, embeddings)
         weights = sample_weights(name, given, embeddings)
         if mask is not None and mask[0] is not None:
             weights = tf.where(whole_samples(mask[0], embeddings), weights, 0)
-        # An absent sample may hold anything, such as a label of -1.
-        present = tf.not_equal(weights, 0)
-        embeddings = blank_absent(embeddings, present)
-        labels = tf.where(present, labels, tf.zeros_like(labels))
+        checks = arguments.Checks(name)
+        require_unrounded(checks, "labels", labels)
+        weights = checks.guard(weights)
+        centers = tf.convert_to_tensor(self.centers)
         losses = center_loss(
-            name,
-            labels,
-            embeddings,
-            tf.convert_to_tensor(self.centers),
-            self.scale,
-            self.margin,
-            type(self)._apply_margin,
-            weights,
+            name, labels, embeddings, centers, self.scale, self.margin, self._rule, weights
         )
         self.add_loss(
             tf.math.divide_no_nan(tf.reduce_sum(losses), tf.cast(tf.size(losses), losses.dtype))
@@ -103,21 +166,14 @@ class _CenterLoss(Layer):
     def compute_output_spec(
         self, inputs: Sequence[keras.KerasTensor], mask: Any = None
     ) -> keras.KerasTensor:
-        dtype = COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name
-        return keras.KerasTensor(inputs[0].shape[:1], dtype)
+        return keras.KerasTensor(inputs[0].shape[:1], self._output_dtype)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> None:
         return None
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "num_classes": self.num_classes,
-            "scale": _scalar_config(self.scale),
-            "margin": _scalar_config(self.margin),
-            "centers_initializer": keras.initializers.serialize(self.centers_initializer),
-            "centers_regularizer": keras.regularizers.serialize(self.centers_regularizer),
-        }
+        scalars = {"scale": _scalar_config(self.scale), "margin": _scalar_config(self.margin)}
+        return {**super().get_config(), **scalars}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -162,10 +218,8 @@ class ArcFace(_CenterLoss):
     It is called on `[embeddings, labels]` or `[embeddings, labels, weights]`, returns each sample's
     weighted loss, and adds their mean with `add_loss`. So the model is compiled without a loss.
 
-    Keras gives `fit`'s `sample_weight` and `class_weight` to no `add_loss`, so this layer never
-    sees them: pass the weights as its third input. Its output is a loss and not logits, so
-    `metrics=["accuracy"]` reads 0. To classify, search the centres:
-    `tf_normops.nearest_neighbors(embeddings, layer.centers, metric="cosine")[1][:, 0]`.
+    For `fit`'s `sample_weight` or `class_weight`, or for an accuracy, use `ClassCenters` with
+    `tf_normops.losses.ArcFaceLoss`. This layer refuses them.
 
     `margin` is in radians. It and `scale` may be Keras variables, which are then trained and saved
     with the layer.
@@ -178,7 +232,8 @@ class ArcFace(_CenterLoss):
     """
 
     _function = "losses.arcface_loss"
-    _apply_margin = angular_margin
+    _rule = ANGULAR_MARGIN
+    _form_with_a_loss = _CLASSIFIER.format("ArcFaceLoss")
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.5, **kwargs: Any
@@ -207,15 +262,14 @@ class ArcFace(_CenterLoss):
 class CosFace(_CenterLoss):
     """As `ArcFace`, with `tf_normops.losses.cosface_loss`.
 
-    It too sees no `sample_weight` or `class_weight` of `fit`, and gives no logits for an accuracy.
-
     >>> layer = tf_normops.layers.CosFace(2, centers_initializer="identity")
     >>> print(f"{layer([np.ones((1, 2)), np.zeros(1)])[0]:.2f}")
     22.40
     """
 
     _function = "losses.cosface_loss"
-    _apply_margin = additive_margin
+    _rule = ADDITIVE_MARGIN
+    _form_with_a_loss = _CLASSIFIER.format("CosFaceLoss")
 
     def __init__(
         self, num_classes: int, scale: Any = 64.0, margin: Any = 0.35, **kwargs: Any

@@ -1,5 +1,6 @@
 """The layer that holds keys and searches them."""
 
+import math
 import threading
 from typing import Any
 
@@ -11,10 +12,16 @@ from tf_normops._ops.nearest_neighbors import Columns, search, unfilled_distance
 from tf_normops._retrieval import index_checkpoint, index_file
 from tf_normops._retrieval.key_store import MAX_KEYS, History, KeyStore
 from tf_normops._retrieval.table import Layout, key_count, pieces
-from tf_normops._runtime.private_api import called_from, tracing_for_xla, unconverted
+from tf_normops._runtime.private_api import (
+    called_from,
+    is_being_quantized,
+    tracing_for_xla,
+    unconverted,
+)
+from tf_normops._runtime.scopes import current_scope
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
-from tf_normops._tensors import least, size
+from tf_normops._tensors import size
 from tf_normops.layers import _index_arguments as index_arguments
 from tf_normops.layers._base import Layer, Shape, register
 
@@ -196,6 +203,8 @@ class NearestNeighbors(HasOwnEntries, Layer):
         checks = arguments.Checks(name)
         queries = arguments.real_tensor(name, "queries", queries, tf.as_dtype(self.dtype))
         self._build_for(name, "queries", queries.shape)
+        if current_scope().portable and not tf.executing_eagerly():
+            queries = _unquantizable(name, queries)
         if exclude is not None:
             exclude = arguments.exclusions(checks, exclude, queries)
         is_valid = None
@@ -207,7 +216,7 @@ class NearestNeighbors(HasOwnEntries, Layer):
                 self._store.prepare_for_xla(None if where is None else where.shape[1])
         columns = self._store.columns_for_search(has_where=where is not None)
         if where is not None:
-            columns = columns._replace(attributes=_checked_attributes(checks, columns, where))
+            where = _for_attributes(checks, where, columns)
         queries = checks.guard(queries)
         distances, indices = search(queries, columns, self.k, self.metric, exclude, where)
 
@@ -271,13 +280,25 @@ class NearestNeighbors(HasOwnEntries, Layer):
         self._store.replace(name, parts, history)
 
 
-def _checked_attributes(checks: arguments.Checks, columns: Columns, where: tf.Tensor) -> tf.Tensor:
-    """An index that is still new takes any `where`, and its attributes are padded to match."""
+def _for_attributes(checks: arguments.Checks, where: tf.Tensor, columns: Columns) -> tf.Tensor:
+    """An index that is still new takes any `where`, which is then cut to no columns."""
     have, wanted = size(columns.attributes, 1), size(where, 1)
     if isinstance(have, int) and isinstance(wanted, int) and have == wanted:
-        return columns.attributes
+        return where
     is_new = tf.equal(columns.used, 0) & tf.equal(have, 0)
     rule = "where must have a column for each attribute of the keys, whose number is"
     checks.require(tf.equal(wanted, have) | is_new, rule, have)
-    missing = wanted * (1 - least(have, 1))
-    return tf.pad(columns.attributes, [[0, 0], [0, missing]])
+    return where[:, :have]
+
+
+def _unquantizable(function: str, queries: tf.Tensor) -> tf.Tensor:
+    """For an export. LiteRT's converter would make an int8 model that aborts its process."""
+    if is_being_quantized():
+        raise ValueError(
+            f"{function}: an exact search cannot run in int8. Quantise the embedder alone, and "
+            "export the index as a float model of its own"
+        )
+    # A SavedModel may be quantised later. The calibration stops at a NaN, so it is shown one that
+    # replaces only a NaN.
+    nans = tf.stop_gradient(queries * math.nan)
+    return tf.where(tf.not_equal(queries, queries), nans, queries)

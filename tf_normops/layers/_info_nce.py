@@ -8,22 +8,22 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._tensors import COMPUTE_DTYPES
-from tf_normops.layers._base import Layer, Shape, register
+from tf_normops.layers._base import Shape, register
+from tf_normops.layers._heads import Head, require_unrounded
 from tf_normops.losses._base import whole_vectors
-from tf_normops.losses._info_nce import Options
-from tf_normops.losses._two_towers import Towers, losses_and_mean
+from tf_normops.losses._two_towers import losses_and_mean
 
 # Below this, CLIP's authors found that training became unstable.
 _LEAST_LEARNED_TEMPERATURE = 0.01
 
 
 @register
-class InfoNCE(Layer):
+class InfoNCE(Head):
     """`tf_normops.losses.info_nce_loss` as the head of a two-tower model.
 
     It returns each query's weighted loss. With `add_loss` it adds their sum over the number of
-    present queries, so the model is compiled without a loss. Keras gives `fit`'s `sample_weight` to
-    no `add_loss`: pass `weights` as an input.
+    present queries, so the model is compiled without a loss. Weights are one of its inputs, and it
+    refuses those of `fit`.
 
     Args:
         temperature: A number above 0.
@@ -50,6 +50,11 @@ class InfoNCE(Layer):
 
     _function = "losses.info_nce_loss"
     _has_state = True
+    _form_with_a_loss = (
+        "end the model in keras.ops.stack([queries, candidates], 1) and compile it with "
+        "tf_normops.losses.InfoNCELoss()"
+    )
+    _options_that_shape_weights = ("learn_temperature",)
 
     def __init__(
         self,
@@ -63,25 +68,32 @@ class InfoNCE(Layer):
     ) -> None:
         # Without autocast, which would round float ids and probabilities to 16 bits.
         super().__init__(**{"autocast": False, **kwargs})
-        initial = arguments.constant(temperature)
-        if initial is None or not 0 < initial < math.inf:
-            raise ValueError(
-                f"{type(self).__name__}: temperature is {temperature!r}, but must be a number "
-                "above 0; to train it, pass learn_temperature=True"
-            )
-        self._initial = float(initial)
-        self._least = min(self._initial, _LEAST_LEARNED_TEMPERATURE)
         self.learn_temperature = learn_temperature
+        self.temperature = temperature
         self.normalize = normalize
         self.symmetric = symmetric
         self.across_replicas = across_replicas
 
     @property
     def temperature(self) -> float:
-        """Its value now."""
+        """Its value now. One that is being learned goes on from the value that you set."""
         if not (self.learn_temperature and self.built):
             return self._initial
         return max(math.exp(self.log_temperature.numpy().item()), self._least)
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        initial = arguments.constant(value)
+        if initial is None or not 0 < initial < math.inf:
+            raise ValueError(
+                f"{type(self).__name__}: temperature is {value!r}, but must be a number above 0; "
+                "to train it, pass learn_temperature=True"
+            )
+        self._initial = initial
+        self._least = min(initial, _LEAST_LEARNED_TEMPERATURE)
+        if self.learn_temperature and self.built:
+            self.log_temperature.assign(math.log(initial))
+            self.log_temperature.constraint = _AtLeast(math.log(self._least))
 
     def build(self, queries_shape: Shape, candidates_shape: Shape) -> None:
         if self.learn_temperature:
@@ -104,7 +116,13 @@ class InfoNCE(Layer):
         queries_mask: tf.Tensor | None = None,
         candidates_mask: tf.Tensor | None = None,
     ) -> tf.Tensor:
+        name = type(self).__name__
+        self._refuse_what_keras_would_ignore()
         queries, candidates = self._points(queries, candidates)
+        if tf.is_tensor(ids):
+            checks = arguments.Checks(name)
+            require_unrounded(checks, "ids", ids)
+            queries = checks.guard(queries)
         query_mask, candidate_mask = (
             None if mask is None else whole_vectors(mask, points)
             for mask, points in ((queries_mask, queries), (candidates_mask, candidates))
@@ -112,12 +130,20 @@ class InfoNCE(Layer):
         if candidates.shape.rank == 2:
             candidates = tf.expand_dims(candidates, 1)
             candidate_mask = None if candidate_mask is None else candidate_mask[:, None]
-        towers = Towers(
-            queries, candidates, ids, sampling_probability, weights, query_mask, candidate_mask
+        losses, mean = losses_and_mean(
+            name,
+            queries,
+            candidates,
+            ids=ids,
+            sampling_probability=sampling_probability,
+            weights=weights,
+            query_mask=query_mask,
+            candidate_mask=candidate_mask,
+            temperature=self._learned_temperature() if self.learn_temperature else self._initial,
+            normalize=self.normalize,
+            symmetric=self.symmetric,
+            across_replicas=self.across_replicas,
         )
-        temperature = self._learned_temperature() if self.learn_temperature else self._initial
-        options = Options(temperature, self.normalize, self.symmetric, self.across_replicas)
-        losses, mean = losses_and_mean(type(self).__name__, towers, options)
         self.add_loss(mean)
         return losses
 

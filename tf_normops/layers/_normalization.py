@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
 from tf_normops.layers._base import Layer, Shape, register
 
 _UNKNOWN = tf.TensorShape(None)
@@ -18,10 +19,17 @@ _UNKNOWN = tf.TensorShape(None)
 
 class _Normalization(Layer):
     def __init__(self, axis: Any, epsilon: float, epsilon_mode: str, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        # Without autocast, which would turn a float32 input beyond float16's range into inf.
+        super().__init__(**{"autocast": False, **kwargs})
         self.axis = axis
         self.epsilon = arguments.epsilon(type(self).__name__, epsilon)
         self.epsilon_mode = arguments.epsilon_mode(type(self).__name__, epsilon_mode)
+
+    def _operand(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Only the result is rounded to a 16-bit compute dtype."""
+        wide = COMPUTE_DTYPES[tf.as_dtype(self.compute_dtype)]
+        x = self._floats(inputs, wide)
+        return tf.cast(x, wide) if x.dtype.is_floating and x.dtype != self.compute_dtype else x
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))
@@ -58,8 +66,9 @@ class L2Normalization(_Normalization):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        x = self._floats(inputs, self.compute_dtype)
-        return l2_normalize(x, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
+        x = self._operand(inputs)
+        y = l2_normalize(x, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
+        return y if x.dtype.is_complex else tf.cast(y, self.compute_dtype)
 
 
 @register
@@ -81,6 +90,7 @@ class CrossChannelNormalization(_Normalization):
 
     _function = "cross_channel_norm"
     _has_state = True
+    _options_that_shape_weights = ("axis", "channel_shared")
 
     def __init__(
         self,
@@ -121,10 +131,10 @@ class CrossChannelNormalization(_Normalization):
         )
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        x = self._floats(inputs, self.compute_dtype)
-        return cross_channel_norm(
-            x, self.scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode
-        )
+        x = self._operand(inputs)
+        scale = in_compute_type(tf.convert_to_tensor(self.scale))
+        y = cross_channel_norm(x, scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
+        return tf.cast(y, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {

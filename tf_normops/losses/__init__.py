@@ -2,6 +2,7 @@
 
 from tf_normops.losses._addons import register_as_addons
 from tf_normops.losses._base import register
+from tf_normops.losses._center_classes import ArcFaceLoss, CosFaceLoss
 from tf_normops.losses._center_losses import arcface_loss, cosface_loss
 from tf_normops.losses._classes import (
     ContrastiveLoss,
@@ -26,7 +27,9 @@ for _class in (ContrastiveLoss, LiftedStructLoss, TripletHardLoss, TripletSemiHa
     register_as_addons(_class)
 
 __all__ = [
+    "ArcFaceLoss",
     "ContrastiveLoss",
+    "CosFaceLoss",
     "InfoNCELoss",
     "LiftedStructLoss",
     "SupConLoss",

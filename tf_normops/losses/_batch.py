@@ -122,5 +122,5 @@ def labelled_batch(
         require_exact(checks, "y_true", labels, tf.not_equal(weights, 0), advice)
     weights = checks.guard(weights)
     if across_replicas:
-        return Batch(*gathered([in_compute_type(embeddings), as_ids(labels), weights]))
+        return Batch(*gathered([in_compute_type(embeddings), as_ids(labels), weights])[0])
     return Batch(embeddings, as_ids(labels), weights)

@@ -2,22 +2,45 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import Softmax, cross_entropies, with_rows
-from tf_normops._ops.l2_normalize import directions
+from tf_normops._ops.cross_entropy import cross_entropies, weighted, with_rows
+from tf_normops._ops.l2_normalize import directions, l2_normalize
 from tf_normops._ops.pairwise_logsumexp import hints_for
 from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.scopes import current_scope
+from tf_normops._stock.logsumexp import safe_logsumexp
 from tf_normops._stock.metrics import root
+from tf_normops._stock.normalize import BUILTIN_FLOOR
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
-from tf_normops.losses._batch import require_exact
+from tf_normops.losses._batch import blank_absent, require_exact
 
-# From the embeddings, the centres, the labels and the margin, to the centres again and what is
-# added to each embedding's cosine with its own.
-Margin = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+class MarginRule(NamedTuple):
+    """Gives the *shifts*: what the margin adds to each sample's cosine with its own centre."""
+
+    # From the embeddings, the centres, the labels and the margin. It returns the centres too.
+    of_points: Callable[[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+    # From those cosines and the margin.
+    of_cosines: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def class_cosines(embeddings: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
+    """`(B, C)`. They remember their points, as Keras's softmax remembers its logits."""
+    # With this floor, an export takes the form that runs in int8.
+    epsilon = BUILTIN_FLOOR if current_scope().portable else 0.0
+    x, y = (l2_normalize(in_compute_type(side), -1, epsilon) for side in (embeddings, centers))
+    cosines = tf.matmul(x, y, transpose_b=True)
+    cosines._tf_normops_points = embeddings, centers
+    return cosines
+
+
+def points_behind(cosines: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """The embeddings and the centres, if this very tensor came from `class_cosines`."""
+    return getattr(cosines, "_tf_normops_points", None)
 
 
 def _checked_points(function: str, y_pred: Any, centers: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -32,20 +55,23 @@ def _checked_points(function: str, y_pred: Any, centers: Any) -> tuple[tf.Tensor
 
 
 def _checked_labels(
-    checks: arguments.Checks, y_true: Any, embeddings: tf.Tensor, centers: tf.Tensor
+    checks: arguments.Checks, y_true: Any, rows: tf.Tensor, classes: Any, present: tf.Tensor | None
 ) -> tf.Tensor:
     """In int64. One that fails the check is clipped, since XLA goes on without raising."""
     given = arguments.tensor(checks.function, "y_true", y_true)
-    given = arguments.one_for_each(checks.function, "y_true", given, embeddings)
+    given = arguments.one_for_each(checks.function, "y_true", given, rows)
+    if present is not None:  # an absent sample may hold anything, such as a label of -1
+        given = tf.where(present, given, tf.zeros_like(given))
     if given.dtype.is_floating:
         labels = tf.cast(given, tf.int64)
     else:
         labels = arguments.comparable_ids(checks.function, "y_true", given)
-    labels = tf.maximum(tf.minimum(labels, tf.cast(size(centers), tf.int64) - 1), 0)
+    labels = tf.maximum(tf.minimum(labels, tf.cast(classes, tf.int64) - 1), 0)
     valid = tf.equal(tf.cast(labels, given.dtype), given)
-    if not centers.shape[0]:
-        valid &= size(centers) > 0
-    limit = centers.shape[0] or "the number of centers"
+    limit = classes
+    if tf.is_tensor(classes) or classes == 0:
+        valid &= classes > 0
+        limit = "the number of centers"
     checks.require(
         valid, f"y_true must hold whole numbers from 0 to below {limit}, but holds", given
     )
@@ -60,19 +86,48 @@ def center_loss(
     centers: Any,
     scale: Any,
     margin: Any,
-    apply_margin: Margin,
+    rule: MarginRule,
     weights: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    """Each sample's weighted loss, by the fused op."""
     checks, hints = arguments.Checks(function), hints_for(y_pred, True, arguments.constant(scale))
     embeddings, centers = _checked_points(function, y_pred, centers)
-    labels = _checked_labels(checks, y_true, embeddings, centers)
+    present = None if weights is None else tf.not_equal(weights, 0)
+    embeddings = blank_absent(embeddings, present)
+    labels = _checked_labels(checks, y_true, embeddings, size(centers), present)
     scale = checks.guard(arguments.scalar(function, "scale", scale, embeddings.dtype))
     margin = arguments.scalar(function, "margin", margin, embeddings.dtype)
 
-    centers, shifts = apply_margin(embeddings, centers, labels, margin)
-    classes = tf.cast(tf.range(size(centers)), tf.int64)
-    softmax = Softmax(embeddings, centers, scale, None, labels, classes, weights, True, hints)
-    return cross_entropies(softmax, labels, scale * shifts)
+    centers, shifts = rule.of_points(embeddings, centers, labels, margin)
+    classes = tf.range(tf.cast(size(centers), tf.int64))
+    terms: dict[str, Any] = {"labels": labels, "offsets": scale * shifts, "weights": weights}
+    return cross_entropies(
+        embeddings, centers, scale, labels, classes, normalize=True, hints=hints, **terms
+    )
+
+
+def loss_of_cosines(
+    function: str,
+    y_true: Any,
+    cosines: tf.Tensor,
+    scale: Any,
+    margin: Any,
+    rule: MarginRule,
+    weights: tf.Tensor | None,
+) -> tf.Tensor:
+    """The same by the plain formula, on cosines of shape `(B, C)`."""
+    checks = arguments.Checks(function)
+    present = None if weights is None else tf.not_equal(weights, 0)
+    cosines = blank_absent(in_compute_type(cosines), present)
+    labels = _checked_labels(checks, y_true, cosines, size(cosines, 1), present)
+    scale = checks.guard(arguments.scalar(function, "scale", scale, cosines.dtype))
+    margin = arguments.scalar(function, "margin", margin, cosines.dtype)
+
+    is_own = tf.equal(labels[:, None], tf.range(tf.cast(size(cosines, 1), tf.int64)))
+    own = tf.reduce_sum(tf.where(is_own, cosines, 0), 1)
+    right = scale * (own + rule.of_cosines(own, margin))
+    wrong = safe_logsumexp(tf.where(~is_own, scale * cosines, -math.inf), 1)
+    return weighted(tf.nn.softplus(wrong - right), weights)
 
 
 def check_angle(function: str, margin: Any) -> None:
@@ -85,13 +140,17 @@ def check_angle(function: str, margin: Any) -> None:
         )
 
 
-def additive_margin(
-    embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor, margin: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    return centers, tf.fill([size(embeddings)], -margin)
+def _additive_shifts(rows: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
+    return tf.fill([size(rows)], -margin)
 
 
-def angular_margin(
+def _angular_shifts(cosine: tf.Tensor, sine: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
+    shifts = cosine * (tf.cos(margin) - 1) - sine * tf.sin(margin)
+    past_pi = (margin > 0) & (cosine < -tf.cos(margin))
+    return tf.where(past_pi, -margin * tf.sin(margin), shifts)
+
+
+def _angular_shifts_of_points(
     embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor, margin: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     centers, own = with_rows(centers, labels)
@@ -100,9 +159,17 @@ def angular_margin(
     # Near 0 and π, 1 - cos² has lost its digits. What the embedding has across its centre has not.
     across = tf.reduce_sum(tf.square(unit - cosine[:, None] * own), 1)
     sine = root(tf.where(tf.abs(cosine) < 0.5, 1 - cosine * cosine, across))
-    shifts = cosine * (tf.cos(margin) - 1) - sine * tf.sin(margin)
-    past_pi = (margin > 0) & (cosine < -tf.cos(margin))
-    return centers, tf.where(past_pi, -margin * tf.sin(margin), shifts)
+    return centers, _angular_shifts(cosine, sine, margin)
+
+
+ADDITIVE_MARGIN = MarginRule(
+    lambda embeddings, centers, _, margin: (centers, _additive_shifts(embeddings, margin)),
+    _additive_shifts,
+)
+ANGULAR_MARGIN = MarginRule(
+    _angular_shifts_of_points,
+    lambda cosine, margin: _angular_shifts(cosine, root(1 - cosine * cosine), margin),
+)
 
 
 @unconverted
@@ -128,7 +195,7 @@ def arcface_loss(
     27.24
     """
     check_angle("arcface_loss", margin)
-    return center_loss("arcface_loss", y_true, y_pred, centers, scale, margin, angular_margin)
+    return center_loss("arcface_loss", y_true, y_pred, centers, scale, margin, ANGULAR_MARGIN)
 
 
 @unconverted
@@ -140,4 +207,4 @@ def cosface_loss(
     >>> print(f"{tf_normops.losses.cosface_loss([0], [[1.0, 1.0]], tf.eye(2))[0]:.2f}")
     22.40
     """
-    return center_loss("cosface_loss", y_true, y_pred, centers, scale, margin, additive_margin)
+    return center_loss("cosface_loss", y_true, y_pred, centers, scale, margin, ADDITIVE_MARGIN)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_normops._tensors import with_shape
 from tf_normops.losses._base import BatchLoss, Loss, register, whole_vectors
 from tf_normops.losses._batch import check_temperature, column, sample_weights
-from tf_normops.losses._info_nce import Options, info_nce_loss
+from tf_normops.losses._info_nce import info_nce_loss
 from tf_normops.losses._margin_losses import (
     DistanceMetric,
     check_distance_metric,
@@ -17,7 +17,7 @@ from tf_normops.losses._margin_losses import (
     triplet_semihard_loss,
 )
 from tf_normops.losses._supcon import supcon_loss
-from tf_normops.losses._two_towers import Towers, losses_and_mean
+from tf_normops.losses._two_towers import losses_and_mean
 
 
 @register
@@ -138,6 +138,7 @@ class ContrastiveLoss(Loss):
             present &= mask
         distances = tf.where(present, distances, 0)
         distances._keras_mask = mask
+        y_true = tf.where(present, tf.cast(column(name, "y_true", y_true), self.dtype), 0)
         return super()._reduced(y_true, distances, sample_weight)
 
 
@@ -148,8 +149,8 @@ class InfoNCELoss(BatchLoss):
     `y_pred` has shape `(B, 1 + C, D)`: each query, its right candidate, and any hard negatives.
     Every query meets the candidates of all. `y_true` holds the candidates' ids, as `(B, C)`, or
     those of the right ones alone. A candidate with the id of a query's right one is no wrong answer
-    for it, so where no two are the same, give each an id of its own. After the first column, an id
-    of -1 marks padding.
+    for it. After the first column, an id of -1 marks padding. One value throughout the batch, such
+    as a dummy of zeros, counts as no ids.
 
     For a sampling correction or a learned temperature, use `tf_normops.layers.InfoNCE`.
 
@@ -188,8 +189,18 @@ class InfoNCELoss(BatchLoss):
         queries, candidates = _split(with_shape(y_pred, [None] * 3))
         mask = getattr(y_pred, "_keras_mask", None)
         masks = (None, None) if mask is None else _split(whole_vectors(mask, y_pred))
-        towers = Towers(queries, candidates, y_true, None, sample_weight, *masks)
-        return losses_and_mean(name, towers, Options(**self._options()))[1]
+        _, mean = losses_and_mean(
+            name,
+            queries,
+            candidates,
+            ids=y_true,
+            ids_may_be_dummies=True,
+            weights=sample_weight,
+            query_mask=masks[0],
+            candidate_mask=masks[1],
+            **self._options(),
+        )
+        return mean
 
     def _whole_samples(self, mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         """A hard negative that is masked is absent, but its query stays."""

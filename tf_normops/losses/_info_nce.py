@@ -1,15 +1,15 @@
 """InfoNCE, the softmax loss whose wrong answers are the other candidates of the batch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import Softmax, cross_entropies
+from tf_normops._ops.cross_entropy import cross_entropies, operands, weighted
 from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
 from tf_normops._runtime.private_api import unconverted
-from tf_normops._stock.logsumexp import safe_logsumexp
+from tf_normops._stock.logsumexp import Hints, safe_logsumexp
 from tf_normops._tensors import COMPUTE_DTYPES, first_rows, size, take_rows
 from tf_normops.losses._batch import (
     as_ids,
@@ -19,28 +19,12 @@ from tf_normops.losses._batch import (
     require_exact,
     sample_weights,
 )
-from tf_normops.losses._replicas import gathered, replica_count, replica_number, rows_before
+from tf_normops.losses._replicas import gathered, replica_count, replica_number
 
 # By default a candidate's id is its row, and each replica has a range of so many ids of its own.
 _IDS_OF_A_REPLICA = 2**40
 # The id of every later candidate, if only the right ones have ids. No string or float becomes it.
 _NO_ID = -(2**63)
-
-
-class Options(NamedTuple):
-    temperature: Any
-    normalize: bool
-    symmetric: bool
-    across_replicas: bool
-
-
-class Candidates(NamedTuple):
-    """The right one of each query comes first. None stands for what the caller has not given."""
-
-    points: tf.Tensor
-    ids: tf.Tensor | None  # of all, or of the right ones alone
-    sampling_probability: Any
-    mask: tf.Tensor | None  # those that are present
 
 
 @unconverted
@@ -89,63 +73,104 @@ def info_nce_loss(
     if ids is not None:
         ids = arguments.tensor(function, "candidate_ids", ids)
         ids = arguments.one_for_each(function, "candidate_ids", ids, points)
-    mask = None if weights is None else _present_candidates(weights, points)
-    options = Options(temperature, normalize, symmetric, across_replicas)
     return info_nce(
-        function, queries, Candidates(points, ids, sampling_probability, mask), weights, options
+        function,
+        queries,
+        points,
+        ids=ids,
+        sampling_probability=sampling_probability,
+        present=None if weights is None else _present_candidates(weights, points),
+        weights=weights,
+        temperature=temperature,
+        normalize=normalize,
+        symmetric=symmetric,
+        across_replicas=across_replicas,
     )
 
 
 def info_nce(
     function: str,
     queries: tf.Tensor,
-    candidates: Candidates,
+    candidates: tf.Tensor,
+    *,
+    ids: tf.Tensor | None,
+    sampling_probability: Any,
+    present: tf.Tensor | None,
     weights: tf.Tensor | None,
-    options: Options,
+    temperature: Any,
+    normalize: bool,
+    symmetric: bool,
+    across_replicas: bool,
+    ignores_ids: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Each query's weighted loss."""
+    """Each query's weighted loss. The right candidate of each query comes first.
+
+    `ids` are those of all candidates, or of the right ones alone, and count unless `ignores_ids` is
+    true. `present` is a mask of the candidates. None stands for what the caller has not given.
+    """
     checks, dtype = arguments.Checks(function), COMPUTE_DTYPES[queries.dtype]
-    _require_a_candidate_for_each(checks, queries, candidates.points)
-    ids = _checked_ids(checks, candidates, options.across_replicas)
-    bias = _checked_bias(checks, candidates, dtype)
-    scale = checks.guard(inverse_temperature(checks, options.temperature, dtype))
-    has_bias = candidates.sampling_probability is not None
-    largest_logit = None if has_bias else constant_inverse(options.temperature)
-    hints = hints_for(queries, options.normalize, largest_logit)
+    _require_a_candidate_for_each(checks, queries, candidates)
+    if ids is None:
+        ids = _distinct_ids(candidates, across_replicas)
+    else:
+        ids = _checked_ids(checks, ids, candidates, present)
+    if ignores_ids is not None:
+        ids = tf.where(ignores_ids, _distinct_ids(candidates, across_replicas), ids)
+    bias = _checked_bias(checks, sampling_probability, candidates, present, dtype)
+    scale = checks.guard(inverse_temperature(checks, temperature, dtype))
+    has_bias = sampling_probability is not None
+    hints = hints_for(queries, normalize, None if has_bias else constant_inverse(temperature))
 
-    queries = blank_absent(queries, None if weights is None else tf.not_equal(weights, 0))
-    right_ids, offsets = first_rows(ids, queries), first_rows(bias, queries) if has_bias else None
-    points, labels = blank_absent(candidates.points, candidates.mask), None
-    bias = bias if candidates.mask is None else tf.where(candidates.mask, bias, -math.inf)
-    if options.across_replicas and replica_count() > 1:
-        labels = rows_before(points) + tf.cast(tf.range(size(queries)), tf.int64)
-        points, bias, ids = gathered([points, bias, ids])
+    right_ids = first_rows(ids, queries)
+    offsets = first_rows(bias, queries) if has_bias else None
+    if weights is not None:
+        queries = blank_absent(queries, tf.not_equal(weights, 0))
+    if present is not None:
+        candidates = blank_absent(candidates, present)
+        bias = tf.where(present, bias, -math.inf)
 
-    softmax = Softmax(
-        queries, points, scale, bias, right_ids, ids, weights, options.normalize, hints
+    labels = None
+    if across_replicas and replica_count() > 1:
+        (candidates, bias, ids), first = gathered([candidates, bias, ids])
+        labels = first + tf.cast(tf.range(size(queries)), tf.int64)
+
+    terms: dict[str, Any] = {"labels": labels, "bias": bias, "offsets": offsets, "weights": weights}
+    loss = _both_ways if symmetric else cross_entropies
+    return loss(
+        queries, candidates, scale, right_ids, ids, normalize=normalize, hints=hints, **terms
     )
-    return (_both_ways if options.symmetric else cross_entropies)(softmax, labels, offsets)
 
 
-def _both_ways(softmax: Softmax, labels: tf.Tensor | None, offsets: tf.Tensor | None) -> tf.Tensor:
+def _both_ways(
+    x: tf.Tensor,
+    y: tf.Tensor,
+    scale: tf.Tensor,
+    x_ids: tf.Tensor,
+    y_ids: tf.Tensor,
+    *,
+    normalize: bool,
+    hints: Hints,
+    labels: tf.Tensor | None,
+    bias: tf.Tensor,
+    offsets: tf.Tensor | None,
+    weights: tf.Tensor | None,
+) -> tf.Tensor:
     """The mean of `cross_entropies`, and of each right candidate's over the queries.
 
     There are `labels` only if the candidates are those of all replicas.
     """
-    x, y = softmax.operands()
-    weights = softmax.weights
+    x, y = operands(x, y, scale, normalize)
     present = tf.ones([size(x)], tf.bool) if weights is None else tf.not_equal(weights, 0)
-    rows, columns = logsumexps(
-        x, y, softmax.bias, softmax.x_ids, softmax.y_ids, present, softmax.hints
-    )
+    rows, columns = logsumexps(x, y, bias, x_ids, y_ids, present, hints)
     if labels is None:
         own, columns = first_rows(y, x), first_rows(columns, x)
     else:
-        columns = safe_logsumexp(gathered([columns[None]])[0], 0)
+        (of_each_replica,), _ = gathered([columns[None]])
+        columns = safe_logsumexp(of_each_replica, 0)
         own, columns = take_rows(y, labels), take_rows(columns, labels)
     right = tf.reduce_sum(x * own, 1)
     forward = tf.nn.softplus(rows - (right if offsets is None else right + offsets))
-    return softmax.weighted((forward + tf.nn.softplus(columns - right)) / 2)
+    return weighted((forward + tf.nn.softplus(columns - right)) / 2, weights)
 
 
 def _require_a_candidate_for_each(
@@ -166,17 +191,18 @@ def _extended(values: tf.Tensor, filler: Any, candidates: tf.Tensor) -> tf.Tenso
 
 
 def _present_candidates(weights: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
-    """One that has no query always is."""
+    """A candidate is absent with its query. The further ones, which have no query, are present."""
     return _extended(tf.not_equal(weights, 0), True, candidates)
 
 
+def _distinct_ids(candidates: tf.Tensor, across_replicas: bool) -> tf.Tensor:
+    rows = tf.cast(tf.range(size(candidates)), tf.int64)
+    return rows + replica_number() * _IDS_OF_A_REPLICA if across_replicas else rows
+
+
 def _checked_ids(
-    checks: arguments.Checks, candidates: Candidates, across_replicas: bool
+    checks: arguments.Checks, ids: tf.Tensor, points: tf.Tensor, mask: tf.Tensor | None
 ) -> tf.Tensor:
-    points, ids, _, mask = candidates
-    if ids is None:
-        rows = tf.cast(tf.range(size(points)), tf.int64)
-        return rows + replica_number() * _IDS_OF_A_REPLICA if across_replicas else rows
     if ids.dtype == tf.bool:
         raise TypeError(f"{checks.function}: candidate_ids has dtype bool, but must be integers")
     if ids.dtype.is_floating:
@@ -189,9 +215,10 @@ def _checked_ids(
     return as_ids(ids) if has_all else _extended(as_ids(ids), _NO_ID, points)
 
 
-def _checked_bias(checks: arguments.Checks, candidates: Candidates, dtype: tf.DType) -> tf.Tensor:
+def _checked_bias(
+    checks: arguments.Checks, given: Any, points: tf.Tensor, mask: tf.Tensor | None, dtype: tf.DType
+) -> tf.Tensor:
     """The correction for how likely each candidate is to be sampled."""
-    points, _, given, mask = candidates
     if given is None:
         return tf.zeros([size(points)], dtype)
     name = "sampling_probability"

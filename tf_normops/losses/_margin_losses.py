@@ -161,7 +161,10 @@ def contrastive_loss(y_true: Any, y_pred: Any, margin: Any = 1.0) -> tf.Tensor:
             f"{function}: y_true has {similar.shape[0]} values and y_pred has {distance.shape[0]}, "
             "but they must have equally many"
         )
-    similar = tf.reshape(similar, tf.shape(distance))
+    checks = arguments.Checks(function)
+    rule = "y_true must be from 0 to 1, where 1 marks a similar pair, but holds"
+    checks.require((similar >= 0) & (similar <= 1), rule, similar)
+    similar = tf.reshape(checks.guard(similar), tf.shape(distance))
     margin = tf.cast(arguments.tensor(function, "margin", margin, distance.dtype), distance.dtype)
     shortfall = tf.maximum(margin - distance, 0)
     # In this order a weight of 0 cancels a distance whose square would overflow.

@@ -1,8 +1,17 @@
-"""What the batch-wise losses do under tf.distribute."""
+"""What the batch-wise losses do under tf.distribute. It is all built on a sum over replicas."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
+
+from tf_normops._runtime.private_api import (
+    collective_sum,
+    keeping_added_losses,
+    tracing_for_xla,
+    unconverted,
+)
+from tf_normops._tensors import COMPUTE_DTYPES, size, with_shape
 
 
 def replica_count() -> int:
@@ -16,23 +25,55 @@ def replica_number() -> tf.Tensor:
     return tf.cast(0 if context is None else context.replica_id_in_sync_group, tf.int64)
 
 
-def gathered(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The rows of all replicas, in their order. A gradient goes back to the row's own replica."""
+def summed(tensor: tf.Tensor) -> tf.Tensor:
+    """Over the replicas, each of which gets the sum.
+
+    TensorFlow's own all_reduce hands over to the other replicas' threads. Those share each Keras
+    layer's list of added losses, and would overwrite this replica's. XLA cannot hand over at all.
+    """
     if replica_count() == 1:
-        return list(tensors)
-    context = tf.distribute.get_replica_context()
-    # One by one: a joint gather would ask for the gradients of the integers too.
-    return [
-        tf.ensure_shape(context.all_gather(tensor, 0), [None, *tensor.shape[1:]])
-        for tensor in tensors
-    ]
+        return tensor
+    add_up = collective_sum()
+    if add_up is None:
+        with keeping_added_losses():
+            return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+
+    @tf.custom_gradient
+    @unconverted
+    def differentiable(tensor: tf.Tensor) -> Any:
+        return add_up(tensor), unconverted(lambda upstream: summed(tf.convert_to_tensor(upstream)))
+
+    return differentiable(tensor) if tensor.dtype.is_floating else add_up(tensor)
 
 
-def rows_before(tensor: tf.Tensor) -> tf.Tensor:
-    """Where this replica's rows begin among the gathered ones."""
-    counts = gathered([tf.shape(tensor, tf.int64)[:1]])[0]
-    earlier = tf.range(replica_count(), dtype=tf.int64) < replica_number()
-    return tf.reduce_sum(tf.where(earlier, counts, 0))
+def gathered(tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+    """The rows of all replicas, in their order, and where this replica's own begin.
+
+    The tensors have equally many rows. A gradient goes back to the row's own replica.
+    """
+    if replica_count() == 1:
+        return list(tensors), tf.zeros([], tf.int64)
+    before, after = _rows_of_other_replicas(tensors[0])
+
+    def gather(tensor: tf.Tensor) -> tf.Tensor:
+        # Not every collective adds 16-bit types.
+        wide = tf.cast(tensor, COMPUTE_DTYPES.get(tensor.dtype, tensor.dtype))
+        padding = tf.pad(tf.stack([[before, after]]), [[0, tensor.shape.rank - 1], [0, 0]])
+        whole = tf.cast(summed(tf.pad(wide, padding)), tensor.dtype)
+        return with_shape(whole, [None, *tensor.shape[1:]])
+
+    return [gather(tensor) for tensor in tensors], before
+
+
+def _rows_of_other_replicas(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of those before this one, and of those after it."""
+    own, number = tf.cast(size(tensor), tf.int64), replica_number()
+    if tracing_for_xla():  # whose shapes cannot depend on another replica, so all must be equal
+        return own * number, own * (replica_count() - 1 - number)
+    replicas = tf.range(replica_count(), dtype=tf.int64)
+    counts = summed(own * tf.cast(tf.equal(replicas, number), tf.int64))
+    before = tf.reduce_sum(counts * tf.cast(replicas < number, tf.int64))
+    return before, tf.reduce_sum(counts) - before - own
 
 
 def as_function_result(loss: tf.Tensor) -> tf.Tensor:

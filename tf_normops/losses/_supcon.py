@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import Softmax, weighted_logsumexps
+from tf_normops._ops.cross_entropy import cross_entropies
 from tf_normops._ops.l2_normalize import directions
 from tf_normops._ops.pairwise_logsumexp import hints_for
 from tf_normops._runtime.private_api import unconverted
@@ -55,9 +55,11 @@ def supcon_loss(
     row = tf.cast(tf.range(size(labels)), tf.int64)
     bias = tf.where(present, tf.zeros([], unit.dtype), -math.inf)
     scaled = unit * scale
-    softmax = Softmax(scaled, unit, tf.ones([], unit.dtype), bias, row, row, weights, False, hints)
+    options: dict[str, Any] = {"normalize": False, "hints": hints, "has_right_keys": False}
+    one = tf.ones([], unit.dtype)
+    log_sums = cross_entropies(scaled, unit, one, row, row, bias=bias, weights=weights, **options)
     positives = tf.reduce_sum(scaled * classes.mean_of_positives(unit, mask), 1)
-    total = tf.reduce_sum(weighted_logsumexps(softmax) - weights * positives)
+    total = tf.reduce_sum(log_sums - weights * positives)
     count = tf.reduce_sum(tf.cast(anchors, total.dtype))
     return as_function_result(total / tf.maximum(count, 1))
 

@@ -1,71 +1,122 @@
 """InfoNCE on a batch as Keras holds it, in which each query has its own row of candidates."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import size
-from tf_normops.losses._batch import sample_weights
-from tf_normops.losses._info_nce import Candidates, Options, info_nce
-from tf_normops.losses._replicas import gathered
+from tf_normops.losses._batch import as_ids, sample_weights
+from tf_normops.losses._info_nce import info_nce
+from tf_normops.losses._replicas import gathered, summed
 
 _PADDING_ID = -1
 
 
-class Towers(NamedTuple):
-    queries: tf.Tensor  # (B, D)
-    candidates: tf.Tensor  # (B, C, D), with the right one first
-    ids: Any  # (B, C), or those of the right candidates alone
-    sampling_probability: Any  # (B, C)
-    weights: Any  # (B,)
-    query_mask: tf.Tensor | None  # (B,)
-    candidate_mask: tf.Tensor | None  # (B, C)
-
-
 @unconverted
-def losses_and_mean(function: str, towers: Towers, options: Options) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each query's weighted loss, and their sum over the number of present queries."""
-    weights = _weights(function, towers)
-    losses = info_nce(function, towers.queries, _flat(function, towers, weights), weights, options)
-    present = size(towers.queries) if weights is None else tf.math.count_nonzero(weights)
-    sums = tf.stack([[tf.reduce_sum(losses), tf.cast(present, losses.dtype)]])
-    total, count = tf.unstack(
-        tf.reduce_sum(gathered([sums])[0] if options.across_replicas else sums, 0)
+def losses_and_mean(
+    function: str,
+    queries: tf.Tensor,
+    candidates: tf.Tensor,
+    *,
+    ids: Any,
+    weights: Any,
+    query_mask: tf.Tensor | None,
+    candidate_mask: tf.Tensor | None,
+    across_replicas: bool,
+    sampling_probability: Any = None,
+    ids_may_be_dummies: bool = False,
+    **options: Any,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each query's weighted loss, and their sum over the number of present queries.
+
+    Args:
+        function: The name to begin errors with.
+        queries: `(B, D)`.
+        candidates: `(B, C, D)`, with the right one first.
+        ids: `(B, C)`, or those of the right candidates alone.
+        weights: `(B,)`.
+        query_mask: `(B,)`.
+        candidate_mask: `(B, C)`.
+        across_replicas: As in `info_nce`, which takes the other `options` too.
+        sampling_probability: `(B, C)`.
+        ids_may_be_dummies: Whether one value throughout the batch counts as no ids.
+    """
+    weights = _weights(function, weights, queries, query_mask, candidate_mask)
+    masks = [] if candidate_mask is None else [candidate_mask]
+    if weights is not None:
+        masks.append(tf.not_equal(weights, 0)[:, None])
+    ignores_ids = None
+    if ids is not None:
+        ids = _table(function, "ids", ids, candidates, right_ones_suffice=True)
+        if ids_may_be_dummies:
+            ignores_ids = _are_all_equal(ids, weights, across_replicas)
+        masks += _padding_masks(ids, ignores_ids)
+    if sampling_probability is not None:
+        name = "sampling_probability"
+        sampling_probability = _table(function, name, sampling_probability, candidates)
+    present = tf.ones([size(candidates), size(candidates, 1)], tf.bool) if masks else None
+    for mask in masks:
+        present &= mask
+
+    losses = info_nce(
+        function,
+        queries,
+        _by_columns(candidates),
+        ids=_by_columns(ids),
+        sampling_probability=_by_columns(sampling_probability),
+        present=_by_columns(present),
+        weights=weights,
+        across_replicas=across_replicas,
+        ignores_ids=ignores_ids,
+        **options,
     )
+    count = size(queries) if weights is None else tf.math.count_nonzero(weights)
+    sums = tf.stack([tf.reduce_sum(losses), tf.cast(count, losses.dtype)])
+    total, count = tf.unstack(summed(sums) if across_replicas else sums, 2)
     return losses, total / tf.maximum(count, 1)
 
 
-def _weights(function: str, towers: Towers) -> tf.Tensor | None:
+def _weights(
+    function: str,
+    given: Any,
+    queries: tf.Tensor,
+    query_mask: tf.Tensor | None,
+    candidate_mask: tf.Tensor | None,
+) -> tf.Tensor | None:
     """0 for a query that is masked, or whose right candidate is."""
-    right_mask = None if towers.candidate_mask is None else towers.candidate_mask[:, 0]
-    masks = [mask for mask in (towers.query_mask, right_mask) if mask is not None]
-    if towers.weights is None and not masks:
+    right_mask = None if candidate_mask is None else candidate_mask[:, 0]
+    masks = [mask for mask in (query_mask, right_mask) if mask is not None]
+    if given is None and not masks:
         return None
-    weights = sample_weights(function, towers.weights, towers.queries)
+    weights = sample_weights(function, given, queries)
     for mask in masks:
         weights = tf.where(mask, weights, 0)
     return weights
 
 
-def _flat(function: str, towers: Towers, weights: tf.Tensor | None) -> Candidates:
-    """The candidates of all queries, column after column."""
-    points, ids, probability = towers.candidates, towers.ids, towers.sampling_probability
-    masks = [] if weights is None else [tf.not_equal(weights, 0)[:, None]]
-    masks += [] if towers.candidate_mask is None else [towers.candidate_mask]
-    if ids is not None:
-        ids = _table(function, "ids", ids, points, right_ones_suffice=True)
-        is_signed = ids.dtype.is_floating or (ids.dtype.is_integer and not ids.dtype.is_unsigned)
-        if is_signed and ids.shape[1] != 1:
-            masks.append(tf.not_equal(ids, _PADDING_ID) | tf.equal(tf.range(size(ids, 1)), 0))
-    if probability is not None:
-        probability = _table(function, "sampling_probability", probability, points)
-    mask = tf.ones([size(points), size(points, 1)], tf.bool) if masks else None
-    for part in masks:
-        mask &= part
-    tables = points, ids, probability, mask
-    return Candidates(*(None if table is None else _by_columns(table) for table in tables))
+def _are_all_equal(ids: tf.Tensor, weights: tf.Tensor | None, across_replicas: bool) -> tf.Tensor:
+    """Those of the queries that are present."""
+    lows = highs = as_ids(ids)
+    if weights is not None:
+        is_present = tf.not_equal(weights, 0)[:, None]
+        lows = tf.where(is_present, lows, tf.int64.max)
+        highs = tf.where(is_present, highs, tf.int64.min)
+    low, high = tf.reduce_min(lows), tf.reduce_max(highs)
+    if across_replicas:
+        (lows, highs), _ = gathered([tf.reshape(low, [1]), tf.reshape(high, [1])])
+        low, high = tf.reduce_min(lows), tf.reduce_max(highs)
+    return low >= high
+
+
+def _padding_masks(ids: tf.Tensor, ignores_ids: tf.Tensor | None) -> list[tf.Tensor]:
+    """False where an id after the first column marks padding, if one can."""
+    is_signed = ids.dtype.is_floating or (ids.dtype.is_integer and not ids.dtype.is_unsigned)
+    if not is_signed or ids.shape[1] == 1:
+        return []
+    mask = tf.not_equal(ids, _PADDING_ID) | tf.equal(tf.range(size(ids, 1)), 0)
+    return [mask if ignores_ids is None else mask | ignores_ids]
 
 
 def _table(
@@ -85,8 +136,10 @@ def _table(
     return tf.ensure_shape(table, [rows, columns])
 
 
-def _by_columns(table: tf.Tensor) -> tf.Tensor:
-    """`(B, C, ...)` as `(C * B, ...)`."""
+def _by_columns(table: tf.Tensor | None) -> Any:
+    """`(B, C, ...)` as `(C * B, ...)`: the candidates of all queries, column after column."""
+    if table is None:
+        return None
     if table.shape[1] == 1:
         return tf.squeeze(table, 1)
     later_axes = range(2, table.shape.rank)
