@@ -81,6 +81,15 @@ def towers() -> tuple[keras.Model, keras.Model]:
     return keras.Model(definition, definition_mean + correction), keras.Model(word, word_mean)
 
 
+def joined(
+    definition_tower: keras.Model, word_tower: keras.Model, head: keras.Layer
+) -> keras.Model:
+    """It is made of the towers' layers. Keras cannot reload nested models that share a layer."""
+    word_id, probability = keras.Input((), dtype="int32"), keras.Input(())
+    losses = head(definition_tower.output, word_tower.output, word_id, probability)
+    return keras.Model([definition_tower.input, word_tower.input, word_id, probability], losses)
+
+
 def train(folder: Path, epochs: int, ours: bool) -> str:
     keras.utils.set_random_seed(0)
     words, glosses = zip(*wordnet(folder), strict=True)
@@ -89,13 +98,10 @@ def train(folder: Path, epochs: int, ours: bool) -> str:
     data = [tokens(list(glosses)), tokens(list(words)), ids, senses[ids] / len(words)]
 
     definition_tower, word_tower = towers()
-    definition, word = (keras.Input((TOKENS,), dtype="int32") for _ in range(2))
-    word_id, probability = keras.Input((), dtype="int32"), keras.Input(())
     head = (
         tf_normops.layers.InfoNCE(TEMPERATURE, learn_temperature=True) if ours else StockInfoNCE()
     )
-    losses = head(definition_tower(definition), word_tower(word), word_id, probability)
-    model = keras.Model([definition, word, word_id, probability], losses)
+    model = joined(definition_tower, word_tower, head)
     model.compile(keras.optimizers.Adam(0.01), jit_compile=not ours)
 
     # Each held-out definition looks for its word among all entries.

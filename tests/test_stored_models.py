@@ -52,6 +52,8 @@ def model_of_the_losses_and_the_index():
         (layers.CosFace(2, 4.0, 0.3)([embeddings, inputs[1]]), "mse"),
         (layers.InfoNCE(0.5, learn_temperature=True)(embeddings, embeddings**2, inputs[1]), "mse"),
         (index(embeddings)[0][:, 1], "mse"),
+        (layers.ClassCenters(2)(embeddings), losses.ArcFaceLoss(4.0, 0.3)),
+        (layers.ClassCenters(3)(embeddings), losses.CosFaceLoss(4.0, 0.3)),
     ]
     model = keras.Model(inputs, [output for output, _ in with_losses])
     model.compile("sgd", [loss for _, loss in with_losses])

@@ -93,8 +93,7 @@ def test_an_index_fails_at_conversion(tmp_path):
     with tf_normops.portable():
         with pytest.raises(ValueError, match="cannot run in int8"):
             model.export(str(tmp_path / "model.tflite"), "litert", verbose=False, **QUANTIZED)
-        model.export(tmp_path / "served", verbose=False)
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "served"))
-    vars(converter).update(QUANTIZED)
-    with pytest.raises(RuntimeError, match="Nan value during calibration"):
-        converter.convert()
+        converter = tf.lite.TFLiteConverter.from_keras_model(model)
+        vars(converter).update(QUANTIZED)
+        with pytest.raises(ValueError, match="cannot run in int8"):
+            converter.convert()

@@ -55,8 +55,11 @@ def cross_entropies(
 
 def operands(x: tf.Tensor, y: tf.Tensor, scale: tf.Tensor, normalize: bool) -> Tensors:
     """The points whose plain products are the logits."""
-    prepare = directions if normalize else in_compute_type
-    return prepare(x) * scale, prepare(y)
+    return _prepared(x, normalize) * scale, _prepared(y, normalize)
+
+
+def _prepared(points: tf.Tensor, normalize: bool) -> tf.Tensor:
+    return directions(points) if normalize else in_compute_type(points)
 
 
 def weighted(losses: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
@@ -103,15 +106,17 @@ def _stock(
         None if tensor is None else with_shape(tensor, [None] * rank)
         for tensor, rank in zip(inputs, ranks, strict=True)
     )
+    if has_right_keys and labels is not None:
+        # The right keys are taken first, so that XLA need not go through all keys again for them.
+        y, own = with_rows(y, labels)
+        own = _prepared(own, normalize)
     x, y = operands(x, y, scale, normalize)
     if has_right_keys is False:
         return [weighted(logsumexps(x, y, bias, x_ids, y_ids, hints=hints)[0], weights)]
 
     if labels is None:
         own = first_rows(y, x)
-    elif has_right_keys:
-        y, own = with_rows(y, labels)
-    else:
+    elif has_right_keys is None:
         has_right = (labels >= 0) & (labels < tf.cast(size(y), tf.int64))
         own = take_rows(y, tf.where(has_right, labels, 0))
     right = tf.reduce_sum(x * own, 1)

@@ -103,7 +103,7 @@ def _padded(pairs: Pairs) -> Pairs:
     # A GPU's matmuls tile a multiple of 256. Padding here is merged with whatever makes y, where
     # XLA's own would copy y and the logits. y itself is padded later, so that its gradient is not.
     missing = -(pairs.y.shape[0] or 0) % 256
-    if not missing or targets_cpu() or not tracing_for_xla():
+    if missing % 64 == 0 or targets_cpu() or not tracing_for_xla():
         return pairs
     return pairs._replace(
         bias=tf.pad(pairs.bias, [[0, missing]], constant_values=-math.inf),
@@ -168,6 +168,8 @@ class _InBlocks:
     def _gradient(self, *upstream: Any) -> Tensors:
         """A logit's gradient is exp(logit - peak) times that of its total."""
         pairs, (x, y) = self._pairs, self._operands()
+        # XLA compares the ids again, and would otherwise keep the mask that it has made of them.
+        pairs = pairs._replace(x_ids=opaque(pairs.x_ids + 1), y_ids=pairs.y_ids + 1)
         dtotals = [with_shape(tf.convert_to_tensor(item), [None]) for item in upstream]
         unit = self._gradient_unit(dtotals)
         if unit is not None:

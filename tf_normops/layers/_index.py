@@ -1,6 +1,5 @@
 """The layer that holds keys and searches them."""
 
-import math
 import threading
 from typing import Any
 
@@ -18,7 +17,6 @@ from tf_normops._runtime.private_api import (
     tracing_for_xla,
     unconverted,
 )
-from tf_normops._runtime.scopes import current_scope
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import size
@@ -203,8 +201,11 @@ class NearestNeighbors(HasOwnEntries, Layer):
         checks = arguments.Checks(name)
         queries = arguments.real_tensor(name, "queries", queries, tf.as_dtype(self.dtype))
         self._build_for(name, "queries", queries.shape)
-        if current_scope().portable and not tf.executing_eagerly():
-            queries = _unquantizable(name, queries)
+        if not tf.executing_eagerly() and is_being_quantized():
+            raise ValueError(
+                f"{name}: an exact search cannot run in int8. Quantise the embedder alone, and "
+                "export the index as a float model of its own"
+            )
         if exclude is not None:
             exclude = arguments.exclusions(checks, exclude, queries)
         is_valid = None
@@ -289,16 +290,3 @@ def _for_attributes(checks: arguments.Checks, where: tf.Tensor, columns: Columns
     rule = "where must have a column for each attribute of the keys, whose number is"
     checks.require(tf.equal(wanted, have) | is_new, rule, have)
     return where[:, :have]
-
-
-def _unquantizable(function: str, queries: tf.Tensor) -> tf.Tensor:
-    """For an export. LiteRT's converter would make an int8 model that aborts its process."""
-    if is_being_quantized():
-        raise ValueError(
-            f"{function}: an exact search cannot run in int8. Quantise the embedder alone, and "
-            "export the index as a float model of its own"
-        )
-    # A SavedModel may be quantised later. The calibration stops at a NaN, so it is shown one that
-    # replaces only a NaN.
-    nans = tf.stop_gradient(queries * math.nan)
-    return tf.where(tf.not_equal(queries, queries), nans, queries)
