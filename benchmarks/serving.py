@@ -1,4 +1,4 @@
-"""Exported search without the plugin, beside a plain matmul and top-k in the same runtime."""
+"""Exports without the plugin, beside plain lines in the same runtime: the search, and SSD."""
 
 import tempfile
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import tf_normops
 from benchmarks.common.real_data import glosses, images, principal_components
-from benchmarks.common.table import Table, chosen
+from benchmarks.common.table import Table, check_agreement, chosen
 from benchmarks.common.timing import THREADS, Runner
 
 K = 10
@@ -50,31 +50,64 @@ def searches(keys: np.ndarray) -> dict[str, Callable[[keras.KerasTensor], keras.
     }
 
 
-def main() -> None:
+def exported(model: keras.Model, runtime: str, folder: str, inputs: np.ndarray) -> Runner:
+    path = str(
+        Path(tempfile.mkdtemp(dir=folder), "model.tflite" if runtime == "litert" else "model")
+    )
+    model(inputs)
+    with tf_normops.portable():
+        model.export(path, runtime, verbose=False)
+    return RUNTIMES[runtime](path, inputs)
+
+
+def ssd_head() -> None:
+    """On the feature map that SSD300 normalises: the layer alone, and with its box predictor."""
+    table = Table("CrossChannelNormalization on 38 x 38 x 512", "plain")
+    features = np.maximum(np.random.default_rng(0).standard_normal((1, 38, 38, 512), np.float32), 0)
+    scale = np.linspace(15, 25, 512, dtype=np.float32)
+    ours = tf_normops.layers.CrossChannelNormalization()
+    ours.build(features.shape)
+    ours.scale.assign(scale)
+    forms = {
+        "ours": ours,
+        "plain": keras.layers.Lambda(lambda x: tf.math.l2_normalize(x, -1) * scale),
+    }
+    for name, rest in [("alone", []), ("with boxes", [keras.layers.Conv2D(16, 3, padding="same")])]:
+        for runtime in ("onnx", "litert"):
+            if not chosen(case := f"SSD, {name}, {runtime}"):
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                runners = {}
+                for form, layer in forms.items():
+                    model = keras.Sequential([keras.Input(features.shape[1:], 1), layer, *rest])
+                    runners[form] = exported(model, runtime, folder, features)
+            check_agreement(runners, 1e-5)
+            table.add(case, runners, 15)
+
+
+def search() -> None:
     table = Table("Queries through the exported layer", "plain", "our function")
     reduced = principal_components(images(), 64)
     for name, points, rows in [
         ("Fashion-MNIST by PCA", reduced[:20_256], 256),
         ("Fashion-MNIST by PCA", reduced, 64),
+        ("Fashion-MNIST by PCA", reduced, 1),
         ("glosses", glosses(), 64),
     ]:
         queries, keys = points[:rows], points[rows:]
-        for runtime, load in RUNTIMES.items():
+        for runtime in RUNTIMES:
             if not chosen(case := f"{name}, {rows} in {len(keys)} x {keys.shape[1]}, {runtime}"):
                 continue
             runners = {}
-            with tempfile.TemporaryDirectory() as folder, tf_normops.portable():
-                for i, (form, search) in enumerate(searches(keys).items()):
+            with tempfile.TemporaryDirectory() as folder:
+                for form, layer in searches(keys).items():
                     x = keras.Input(keys.shape[1:])
-                    path = str(Path(folder, f"{i}.tflite" if runtime == "litert" else str(i)))
-                    model = keras.Model(x, search(x))
-                    model(queries)
-                    model.export(path, runtime, verbose=False)
-                    runners[form] = load(path, queries)
+                    runners[form] = exported(keras.Model(x, layer(x)), runtime, folder, queries)
             expected = tf_normops.nearest_neighbors(queries, keys, K)[1].numpy()
             assert all(np.mean(np.asarray(run()) == expected) > 0.99 for run in runners.values())
             table.add(case, runners)
 
 
 if __name__ == "__main__":
-    main()
+    ssd_head()
+    search()

@@ -113,6 +113,17 @@ WITH_STATE = {
         cls.__name__: _with_a_variable(cls)
         for cls in (losses.TripletSemiHardLoss, losses.TripletHardLoss, losses.LiftedStructLoss)
     },
+    "ClassCenters": _with_a_variable(
+        lambda v: lambda x, layer=layers.ClassCenters(3): layer(x + v),  # noqa: B008
+        lambda layer, x, _: layer(x),
+    ),
+    "ArcFaceLoss": _with_a_variable(
+        lambda v: (losses.ArcFaceLoss(v, v), layers.ClassCenters(3)),
+        lambda parts, x, y: parts[0](y, parts[1](x), y + 1),
+    ),
+    "CosFaceLoss": _with_a_variable(
+        lambda v: losses.CosFaceLoss(v, v), lambda f, x, y: f(tf.one_hot(tf.cast(y, "int32"), 4), x)
+    ),
     "SupConLoss": _with_a_variable(losses.SupConLoss),
     "ContrastiveLoss": _with_a_variable(losses.ContrastiveLoss, lambda f, x, y: f(y, x[:, 0], y)),
     "InfoNCELoss": _with_a_variable(

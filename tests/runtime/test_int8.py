@@ -1,9 +1,12 @@
 """Exports that LiteRT has quantised, with zero vectors among the calibration samples."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import ROOT
 from reference import normal
 
 import tf_normops
@@ -75,13 +78,20 @@ QUANTIZED = {
 }
 
 
-def test_a_model_of_ssds_layer_and_a_classifier(tmp_path):
-    stack = [layers.CrossChannelNormalization(), layers.ClassCenters(5)]
-    model, path = keras.Sequential([keras.Input((16,)), *stack]), str(tmp_path / "model.tflite")
-    expected = model(X[:, 0])
-    with tf_normops.portable():
-        model.export(path, "litert", verbose=False, **QUANTIZED)
-    found = [next(iter(result.values()))[0] for result in in_int8({"model_path": path})]
+def test_the_deployment_page_takes_a_mixed_precision_model_to_int8(tmp_path, monkeypatch):
+    def build_model():
+        stack = [layers.CrossChannelNormalization(), layers.ClassCenters(5)]
+        return keras.Sequential([keras.Input((16,)), *stack])
+
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    names = {"keras": keras, "tf": tf, "tf_normops": tf_normops, "x": X[:, 0]}
+    names |= {"build_model": build_model, "model": build_model()}
+    expected = names["model"](X[:, 0])
+    page = (ROOT / "docs/deployment.md").read_text()
+    quantize, rebuild = re.findall(r"```py\n(.*?)```", page, re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(f"{rebuild}model = for_export\n{quantize}", names)
+    found = [next(iter(result.values()))[0] for result in in_int8({"model_path": "model.tflite"})]
     np.testing.assert_allclose(found, expected, 0, 0.03)
 
 
