@@ -1,7 +1,7 @@
 """The GPU's forms beside their plain lines, as modelled for an H100. Nothing here is a timing.
 
-It needs no card. JAX_PYTHON names a Python that has XLA's GPU compiler, which
-`make bench-gpu-model` sets up.
+It needs no card. `make bench-gpu-model` turns the kernels off, and sets JAX_PYTHON to a Python that
+has XLA's GPU compiler.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -46,10 +47,34 @@ def search_case(metric: str) -> Case:
     return Case(name, index, lambda x: plain.top_products(x, stored), [points(1024)], 1)
 
 
+def normalization_case(name: str, shape: list[int], dtype: tf.DType, **options: int) -> Case:
+    """Against Keras's layer of that name."""
+
+    def with_gradients(module: Any) -> Callable[..., Any]:
+        policy = "float32" if dtype == tf.float32 else f"mixed_{dtype.name}"
+        layer = getattr(module, name)(dtype=policy, **options)
+        layer.build(shape)
+
+        def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
+            y = layer(x)
+            return [y, *tf.gradients(y, [x, *(weight.value for weight in layer.weights)], dy)]
+
+        return step
+
+    title = f"{name}, {' x '.join(map(str, shape))}, {dtype.name}"
+    steps = with_gradients(tf_normops.layers), with_gradients(keras.layers)
+    return Case(title, *steps, [tf.TensorSpec(shape, dtype)] * 2, 2)
+
+
 def cases() -> Iterator[Case]:
     def labels(rows: int) -> tf.TensorSpec:
         return tf.TensorSpec([rows], tf.int32)
 
+    for dtype in (tf.float32, tf.bfloat16):
+        yield normalization_case("LayerNormalization", [16_384, 768], dtype)
+        yield normalization_case("RMSNormalization", [16_384, 768], dtype)
+        yield normalization_case("GroupNormalization", [32, 56, 56, 128], dtype)
+        yield normalization_case("GroupNormalization", [32, 128, 56, 56], dtype, axis=1)
     for rows, dtype in [(4096, tf.float32), (8192, tf.bfloat16), (32_768, tf.float32)]:
         sides = [points(rows, dtype=dtype)] * 2
         yield loss_case(
@@ -91,7 +116,7 @@ def main() -> None:
     print("| Work | Ratio | Batch unknown | Kernels | plain | MB | plain |")
     print("|---|" + "--:|" * 6)
     for case in filter(lambda case: chosen(case.name), cases()):
-        with tf_normops.portable(), tf_normops.for_device("GPU"):
+        with tf_normops.for_device("GPU"):
             ours, unknown = (modelled(f, case.specs) for f in (case.ours, with_unknown_batch(case)))
         line = modelled(case.plain, case.specs)
         cells = [f"{line['seconds'] / cost['seconds']:.2f}" for cost in (ours, unknown)]

@@ -2,9 +2,12 @@
 
 from tf_normops import callbacks, layers, losses
 from tf_normops._arguments import ANY
+from tf_normops._fuse import fuse
 from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
+from tf_normops._ops.group_norm import group_norm
 from tf_normops._ops.l2_normalize import l2_normalize
+from tf_normops._ops.layer_norm import layer_norm, rms_norm
 from tf_normops._ops.nearest_neighbors import nearest_neighbors
 from tf_normops._ops.neighbors_within import neighbors_within
 from tf_normops._ops.pairwise_distance import pairwise_distance
@@ -25,8 +28,11 @@ __all__ = [
     "cosine_similarity",
     "cross_channel_norm",
     "for_device",
+    "fuse",
+    "group_norm",
     "l2_distance",
     "l2_normalize",
+    "layer_norm",
     "layers",
     "losses",
     "nearest_neighbors",
@@ -35,5 +41,6 @@ __all__ = [
     "pairwise_logsumexp",
     "portable",
     "retrieval_scores",
+    "rms_norm",
     "squared_l2_distance",
 ]

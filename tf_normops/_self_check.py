@@ -39,6 +39,9 @@ def _distances_within(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 CHECKS: dict[str, Check] = {
     "l2_normalize": lambda x, _: tf_normops.l2_normalize(x),
     "cross_channel_norm": lambda x, y: tf_normops.cross_channel_norm(x, y[0]),
+    "layer_norm": lambda x, y: tf_normops.layer_norm(x, y[0], y[1]),
+    "rms_norm": lambda x, y: tf_normops.rms_norm(x, y[0]),
+    "group_norm": lambda x, y: tf_normops.group_norm(x, 8, y[0], y[1]),
     "squared_l2_distance": tf_normops.squared_l2_distance,
     "l2_distance": tf_normops.l2_distance,
     "cosine_similarity": tf_normops.cosine_similarity,

@@ -1,4 +1,4 @@
-"""Times each loss and the search beside its plain line, on the default device."""
+"""Times the normalisations, the losses and the search beside what stock TensorFlow offers."""
 
 import functools
 import statistics
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -32,7 +33,28 @@ class _Case(NamedTuple):
     inputs: list[np.ndarray]
 
 
+def _with_gradients(layer: keras.Layer) -> Callable[..., list[tf.Tensor]]:
+    def step(x: tf.Tensor) -> list[tf.Tensor]:
+        y = layer(x)
+        return [y, *tf.gradients(y, [x, *(weight.value for weight in layer.weights)], x)]
+
+    return step
+
+
+def _normalization_cases(sizes: _Sizes) -> Iterator[_Case]:
+    """Their plain lines are Keras's layers."""
+    shape = (sizes.batch // 64, 32, 32, _LENGTH)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for name in ("LayerNormalization", "RMSNormalization", "GroupNormalization"):
+        ours, theirs = (getattr(module, name)() for module in (tf_normops.layers, keras.layers))
+        ours.build(shape)
+        theirs.build(shape)
+        title = f"{name}, {' x '.join(map(str, shape))}"
+        yield _Case(title, _with_gradients(ours), _with_gradients(theirs), [x])
+
+
 def _cases(sizes: _Sizes) -> Iterator[_Case]:
+    yield from _normalization_cases(sizes)
     random, batch = np.random.default_rng(0), sizes.batch
     x, y, centers, keys = (
         random.standard_normal((rows, _LENGTH), np.float32) / _LENGTH**0.5
@@ -95,7 +117,7 @@ def _compare(case: _Case, xla: bool) -> str:
 
 def report() -> None:
     device = "CPU" if targets_cpu() else "GPU"
-    print(f"\nOn the {device}, in float32 at D = {_LENGTH}; the losses with their gradients.")
+    print(f"\nOn the {device}, in float32 at D = {_LENGTH}; all but the search with gradients.")
     print("Our milliseconds, the plain line's, and the second over the first:")
     print(f"{'':46} {'in a graph':>24}   {'under XLA':>24}")
     for case in _cases(_SIZES[device]):

@@ -1,10 +1,13 @@
 """Types, sizes and gradients of tensors. A size may or may not be known while tracing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy.typing as npt
 import tensorflow as tf
 
+# A tensor, or what converts to one.
+TensorLike: TypeAlias = tf.Tensor | tf.Variable | npt.ArrayLike
 Tensors = Sequence[tf.Tensor]
 Gradients = list[tf.Tensor | None]
 

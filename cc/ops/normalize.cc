@@ -1,8 +1,8 @@
 // The normalisation ops.
-#include <optional>
 #include <string>
 
 #include "cc/core/vector_args.h"
+#include "cc/ops/axis_range.h"
 #include "cc/ops/register.h"
 
 namespace normops {
@@ -15,16 +15,12 @@ class NormalizationSignature : public SignatureDefaults {
   int OutputAxis(InputAxis from, int) const { return from.input == 0 ? from.axis : kNoAxis; }
 
  protected:
-  struct AxisRange {
-    int begin, end;
-  };
-
   explicit NormalizationSignature(const char* function) : function_(function) {}
 
   absl::Status ReadL2Attrs(const Attrs& attrs);
   absl::Status ReadCrossChannelAttrs(const Attrs& attrs);
-  std::optional<AxisRange> Axes(int rank) const;
-  absl::Status CheckAxes(const Shape& x) const;
+  AxisRange Axes(int rank) const { return *axes_.In(rank); }
+  absl::Status CheckAxes(const Shape& x) const { return axes_.Check(function_, x); }
   absl::StatusOr<Shape> NormShape(const Shape& x) const;
   absl::Status CheckScale(const Shape& x, const Shape& scale) const;
   Normalization BindInputs(const Shapes& inputs, const Buffers& buffers, bool scaled) const;
@@ -37,7 +33,7 @@ class NormalizationSignature : public SignatureDefaults {
 
   DType dtype_;
   Epsilon epsilon_;
-  int64_t axis_, num_axes_ = 1;
+  AdjacentAxes axes_;
 };
 
 class L2Normalize : public NormalizationSignature {
@@ -94,7 +90,7 @@ class CrossChannelNormGrad : public NormalizationSignature {
 
 absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
   TF_ASSIGN_OR_RETURN(dtype_, ReadDType(attrs, "T"));
-  axis_ = attrs["axis"].i();
+  axes_.first = attrs["axis"].i();
   TF_ASSIGN_OR_RETURN(epsilon_.value, ReadEpsilon(function_, attrs));
   const std::string& mode = attrs["epsilon_mode"].s();
   if (mode == "max_squared") {
@@ -112,8 +108,9 @@ absl::Status NormalizationSignature::ReadSharedAttrs(const Attrs& attrs) {
 
 absl::Status NormalizationSignature::ReadL2Attrs(const Attrs& attrs) {
   TF_RETURN_IF_ERROR(ReadSharedAttrs(attrs));
-  num_axes_ = attrs["num_axes"].i();
-  if (num_axes_ < -1) return Invalid(function_, "num_axes is ", num_axes_, ", but must be >= -1");
+  axes_.count = attrs["num_axes"].i();
+  if (axes_.count < -1)
+    return Invalid(function_, "num_axes is ", axes_.count, ", but must be >= -1");
   const auto& norms = attrs["Tnorm"].list();
   if (norms.type_size() > 1) {
     return Invalid(function_, "Tnorm has ", norms.type_size(), " types, but must have 0 or 1");
@@ -128,43 +125,27 @@ absl::Status NormalizationSignature::ReadCrossChannelAttrs(const Attrs& attrs) {
   return CheckComputeType(function_, "scale", attrs["Tscale"].type(), dtype_);
 }
 
-std::optional<NormalizationSignature::AxisRange> NormalizationSignature::Axes(int rank) const {
-  if (axis_ < -rank || axis_ > rank) return std::nullopt;
-  const int begin = axis_ < 0 ? axis_ + rank : axis_;
-  if (num_axes_ > rank - begin) return std::nullopt;
-  return AxisRange{begin, num_axes_ < 0 ? rank : begin + static_cast<int>(num_axes_)};
-}
-
-absl::Status NormalizationSignature::CheckAxes(const Shape& x) const {
-  if (x.unknown_rank() || Axes(x.dims())) return absl::OkStatus();
-  return Invalid(function_, "axis is ", axis_,
-                 num_axes_ > 1 ? absl::StrCat(" with the next ", num_axes_ - 1) : "",
-                 ", but x has shape ", x.DebugString(), ", so an axis must be in [", -x.dims(),
-                 ", ", x.dims(), ")");
-}
-
 absl::StatusOr<Shape> NormalizationSignature::NormShape(const Shape& x) const {
   if (x.unknown_rank()) return x;
   auto dims = x.dim_sizes();
-  const auto [begin, end] = *Axes(x.dims());
+  const auto [begin, end] = Axes(x.dims());
   std::fill(dims.begin() + begin, dims.begin() + end, 1);
   return MakeShape(dims);
 }
 
 absl::Status NormalizationSignature::CheckScale(const Shape& x, const Shape& scale) const {
   TF_RETURN_IF_ERROR(CheckAxes(x));
-  const Shape per_channel({x.unknown_rank() ? -1 : x.dim_size(Axes(x.dims())->begin)});
+  const Shape per_channel({x.unknown_rank() ? -1 : x.dim_size(Axes(x.dims()).begin)});
   if (scale.dims() == 0 || scale.IsCompatibleWith(per_channel)) return absl::OkStatus();
   return Invalid(function_, "scale has shape ", scale.DebugString(), ", but must have shape [] or ",
-                 per_channel.DebugString(), ", to match axis ", axis_, " of x with shape ",
+                 per_channel.DebugString(), ", to match axis ", axes_.first, " of x with shape ",
                  x.DebugString());
 }
 
 Normalization NormalizationSignature::BindInputs(const Shapes& inputs, const Buffers& buffers,
                                                  bool scaled) const {
   const Shape& x = inputs[0];
-  const auto [begin, end] = *Axes(x.dims());
-  Extents extents{Product(x, 0, begin), Product(x, begin, end), Product(x, end, x.dims())};
+  Extents extents = Axes(x.dims()).ExtentsOf(x);
   // Without elements or norms to write, the other extents are unused and might overflow.
   if (extents.outer == 0 || extents.inner == 0 || (extents.axis == 0 && !has_norm_)) {
     extents = {0, scaled ? extents.axis : 0, 0};
@@ -191,8 +172,7 @@ NormalizeArgs L2Normalize::Bind(const Shapes& inputs, const Buffers& buffers) co
 }
 
 int L2Normalize::OutputAxis(InputAxis from, int output) const {
-  const auto [begin, end] = *Axes(from.rank);
-  return output == 1 && begin <= from.axis && from.axis < end ? kNoAxis : from.axis;
+  return output == 1 && Axes(from.rank).Contains(from.axis) ? kNoAxis : from.axis;
 }
 
 absl::StatusOr<Shapes> L2NormalizeGrad::OutputShapes(const Shapes& inputs) const {
@@ -216,7 +196,7 @@ absl::StatusOr<Shapes> CrossChannelNorm::OutputShapes(const Shapes& inputs) cons
   TF_RETURN_IF_ERROR(CheckScale(x, scale));
   Shapes outputs{x};
   if (!x.unknown_rank() && scale.dims() == 1) {
-    const int axis = Axes(x.dims())->begin;
+    const int axis = Axes(x.dims()).begin;
     if (x.dim_size(axis) < 0) {
       auto dims = x.dim_sizes();
       dims[axis] = scale.dim_size(0);

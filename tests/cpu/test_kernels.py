@@ -10,7 +10,9 @@ from harness import (
     check_cosine,
     check_cross_channel,
     check_distance,
+    check_group_norm,
     check_l2,
+    check_layer_norm,
     check_root_distance,
     counter,
     normal,
@@ -20,7 +22,7 @@ from harness import (
     tensor,
     with_gradients,
 )
-from reference import DTYPES, compute_dtype, with_outliers
+from reference import DTYPES, compute_dtype, with_hard_moments, with_outliers
 from simd_targets import target as target
 
 import tf_normops
@@ -50,6 +52,30 @@ def test_normalization(target, regime, dtype):
         check_cosine(x, with_outliers(normal(shape, dtype, 3), dtype)[::-1], dtype, 1, 0.0)
         check_l2(x, dtype, 1, epsilon=0.0, norm=True)
         check_cross_channel(x, dtype, 1, epsilon=0.0, scale=1.5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("regime", REGIMES)
+def test_layer_norm(target, regime, dtype):
+    for shape in REGIMES[regime]:
+        check_layer_norm(with_hard_moments(normal(shape, dtype), dtype), dtype, [1], 0.0)
+
+
+# (samples, positions, channels, inner), and the groups
+GROUP_REGIMES = {
+    "channels last": [((7, 49, 96, 1), 32), ((2, 600, 67, 1), 1), ((6, 9, 2100, 1), 3)],
+    "folded positions": [((6, 1024, 3, 1), -1), ((7, 375, 20, 1), 5), ((2, 1031, 4, 1), 2)],
+    "channels first": [((7, 1, 12, 49), 4), ((2, 1, 10, 4099), 5), ((50, 1, 8, 3), -1)],
+    "one large sample": [((1, 5000, 32, 1), 8), ((1, 1, 2, 70_001), 1)],
+    "channels between": [((6, 5, 6, 33), 3), ((6, 70, 4, 2), 2), ((300, 1, 24, 1), 2)],
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("regime", GROUP_REGIMES)
+def test_group_norm(target, regime, dtype):
+    for shape, groups in GROUP_REGIMES[regime]:
+        check_group_norm(with_hard_moments(normal(shape, dtype), dtype), dtype, groups, 2, 0.0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -101,6 +101,16 @@ WITH_STATE = {
         lambda v: lambda x, layer=layers.CrossChannelNormalization(): layer(x * v),  # noqa: B008
         lambda layer, x, _: layer(x),
     ),
+    **{
+        type(layer).__name__: _with_a_variable(
+            lambda v, layer=layer: lambda x: layer(x + v), lambda layer, x, _: layer(x)
+        )
+        for layer in (
+            layers.LayerNormalization(),
+            layers.RMSNormalization(),
+            layers.GroupNormalization(2),
+        )
+    },
     "L2Normalization": _with_a_variable(
         lambda v: lambda x: layers.L2Normalization()(x) + tf_normops.l2_normalize(x, 1, v.value),
         lambda layer, x, _: layer(x),

@@ -12,7 +12,7 @@ from test_derivatives import gradient_of
 REROUTED = {
     name: op
     for name, op in OPS.items()
-    if name.startswith(("nearest", "pairwise_logsumexp"))
+    if name.startswith(("nearest", "pairwise_logsumexp", "layer_norm", "rms_norm", "group_norm"))
     or (name.endswith(("loss", "NCE", "Con", "Face")) and name != "contrastive loss")
 }
 every_rerouted_op = pytest.mark.parametrize("op", REROUTED.values(), ids=REROUTED)
@@ -31,7 +31,15 @@ def test_no_cpu_kernel_is_traced(op):
         on_gpu = custom_ops(traced(op))
     assert not on_gpu & {
         f"Normops>{name}"
-        for name in ("MiningLossV2", "PairwiseCrossEntropy", "PairwiseLogSumExp", "SearchV2")
+        for name in (
+            "MiningLossV2",
+            "PairwiseCrossEntropy",
+            "PairwiseLogSumExp",
+            "SearchV2",
+            "LayerNorm",
+            "RmsNorm",
+            "GroupNorm",
+        )
     }
     assert (on_cpu != on_gpu) == (op in REROUTED.values())
 

@@ -22,7 +22,11 @@ def load(entry):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['function']}: {case['source']}")
 def test_agrees_with_peer(case):
-    function = partial(attrgetter(case["function"])(tf_normops), **case["kwargs"])
+    def function(x, *others):
+        options = dict(case["kwargs"])
+        groups = [options.pop("groups")] if "groups" in options else []  # which precedes the weights
+        return attrgetter(case["function"])(tf_normops)(x, *groups, *others, **options)
+
     inputs = [load(entry) for entry in case["inputs"]]
     if "output_gradient" in case:
         results = with_gradients(function, inputs, [load(case["output_gradient"])])

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cc/core/mining_args.h"
+#include "cc/core/moment_args.h"
 #include "cc/core/search_args.h"
 #include "cc/core/softmax_args.h"
 #include "cc/cpu/backend.h"
@@ -87,6 +88,12 @@ const char* RunBackend(const Args& args, void*, Allocate) {
   return nullptr;
 }
 
+NORMOPS_ENTRY(layer_norm, LayerNormArgs)
+NORMOPS_ENTRY(layer_norm_grad, LayerNormGradArgs)
+NORMOPS_ENTRY(rms_norm, RmsNormArgs)
+NORMOPS_ENTRY(rms_norm_grad, RmsNormGradArgs)
+NORMOPS_ENTRY(group_norm, GroupNormArgs)
+NORMOPS_ENTRY(group_norm_grad, GroupNormGradArgs)
 NORMOPS_ENTRY(cross_entropy, CrossEntropyArgs)
 NORMOPS_ENTRY(cross_entropy_grad, CrossEntropyGradArgs)
 NORMOPS_ENTRY(mining, MiningArgs)

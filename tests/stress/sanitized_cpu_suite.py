@@ -1,10 +1,12 @@
 """Random shapes at the kernels that only the CPU has. test_sanitizers.py runs it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import reference
 from backend_checks import run
-from binding import CROSS_ENTROPY_GRADIENTS, point_fields
+from binding import CROSS_ENTROPY_GRADIENTS, normalization_fields, point_fields
 from effort import FULL, generator
 from loss_reference import (
     RULES,
@@ -14,8 +16,56 @@ from loss_reference import (
     euclidean_mining,
     logsumexp_case,
 )
-from reference import DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points
+from reference import DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points, normal
 from sanitized_suite import every_dtype, sizes
+
+
+def check_standardization(name, fields, x, dtype, truths_of, rng):
+    wide, channels = compute_dtype(dtype), fields["axis"]
+    dy, scale, offset = (
+        normal(x.shape, dtype, 1),
+        normal(channels, wide, 2),
+        normal(channels, wide, 3),
+    )
+    inputs = {"x": (x, dtype), "scale": (scale, wide)}
+    gradients = {"dx": (x.shape, dtype), "dscale": (channels, wide)}
+    if name == "rms_norm":
+        offset = None
+    else:
+        inputs["offset"], gradients["doffset"] = (offset, wide), (channels, wide)
+    gradients.pop(rng.choice(["dscale", "doffset", None]), None)
+    skip, in_place = rng.integers(2, size=2).tolist()
+    results = run(name, fields, inputs, {"y": (x.shape, dtype)}, skip, in_place and ("y", "x"))
+    inputs["dy"] = dy, dtype
+    results |= run(f"{name}_grad", fields, inputs, gradients, skip, in_place and ("dx", "dy"))
+    reference.check_all(results, truths_of(fields["epsilon"], scale, offset, dy), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_layer_and_rms_norm(name, dtype):
+    rng = generator(name + dtype)
+    for _ in range(60 if FULL else 15):
+        shape = sizes(rng, 3000, 70_000, rng.choice([1, 2000]), product=150_000)
+        x = reference.with_hard_moments(normal(shape, dtype), dtype)
+        fields = normalization_fields(dtype, shape, rng.choice([0, 1e-3]), "add_squared")
+        check_standardization(name, fields, x, dtype, partial(reference.layer_norm, x, [1]), rng)
+
+
+@every_dtype
+def test_group_norm(dtype):
+    rng = generator(dtype)
+    for _ in range(120 if FULL else 30):
+        limits = 60, rng.choice([1, 9000]), 70, 40, rng.choice([1, 9000])
+        samples, positions, groups, group_channels, inner = sizes(rng, *limits, product=200_000)
+        groups = max(groups, 1)
+        channels = groups * group_channels
+        x = reference.with_hard_moments(normal((samples, positions, channels, inner), dtype), dtype)
+        extents = samples * positions, channels, inner
+        fields = normalization_fields(dtype, extents, rng.choice([0, 1e-3]), "add_squared")
+        fields |= {"samples": samples, "groups": groups}
+        truths_of = partial(reference.group_norm, x, groups, 2)
+        check_standardization("group_norm", fields, x, dtype, truths_of, rng)
 
 
 def check_mining(x, labels, weights, dtype, rule):

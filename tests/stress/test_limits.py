@@ -135,6 +135,7 @@ def call_every_kernel(times):
 
     def everything(x):
         rows = tf_normops.l2_normalize(x, 0, 0.0) + tf_normops.cross_channel_norm(x, x[0])
+        rows += tf_normops.layer_norm(x) + tf_normops.rms_norm(x) + tf_normops.group_norm(x, 4)
         rows = tf_normops.squared_l2_distance(rows, x[:1]) + tf_normops.l2_distance(rows, x)
         rows += tf_normops.cosine_similarity(x, x)[:, None] + tf_normops.pairwise_distance(x)
         rows += (

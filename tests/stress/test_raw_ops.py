@@ -5,6 +5,7 @@ NumPy decides what each call must give: the right answer, or else a refusal.
 
 import contextlib
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +83,45 @@ def expect_cross_channel(x, scale, axis, epsilon, epsilon_mode, dy=None, num_dx=
         return [(truths["y"], x.dtype)]
     gradients = [(truths["dx"], x.dtype), (truths["dscale"], scale.dtype)]
     return selected([num_dx, num_dscale], gradients)
+
+
+def draw_standardization(draw, family, gradient):
+    shape = draw.shape(range(2 if family == "group" else 1, 5))
+    call = {"x": draw.array(shape), "axis": draw.axis(shape), "epsilon": draw.epsilon()}
+    weight_shape = shape[call["axis"] :][:1]
+    if family == "group":
+        divisors = [n for n in (1, 2, 4, 13) if math.prod(weight_shape) % n == 0]
+        call["groups"] = draw.one_of([-1, *divisors], WILD_INTEGERS)
+    else:
+        call["num_axes"] = draw.one_of([1, 1, 2], WILD_INTEGERS)
+        weight_shape = shape[call["axis"] :][: call["num_axes"]]
+    call["scale"] = draw.array(weight_shape, draw.wide)
+    if gradient:
+        call["dy"] = draw.array(shape)
+    elif family != "rms":
+        call["offset"] = draw.array(weight_shape, draw.wide)
+    return call
+
+
+def expect_standardization(
+    family, x, scale, axis, epsilon, num_axes=1, groups=None, offset=None, dy=None
+):
+    rank, wide = len(x.shape), compute_dtype(x.dtype)
+    require(-rank <= axis < rank and 1 <= num_axes <= rank - axis % rank)
+    axes = range(axis % rank, axis % rank + num_axes)
+    require_arrays([dy or x], x.dtype, x.shape)
+    require_arrays([scale, offset or scale], wide, tuple(x.shape[i] for i in axes))
+    offset_values = None if family == "rms" else (offset or scale).values
+    arguments = valid_epsilon(epsilon), scale.values, offset_values, (dy or x).values
+    if family == "group":
+        require(axes[0] > 0 and (groups == -1 or (groups > 0 and x.shape[axis] % groups == 0)))
+        truths = reference.group_norm(x.values, groups if x.shape[axis] else -1, axis, *arguments)
+    else:
+        truths = reference.layer_norm(x.values, axes, *arguments)
+    if not dy:
+        return [(truths["y"], x.dtype)]
+    gradients = [(truths["dx"], x.dtype), (truths["dscale"], wide), (truths["doffset"], wide)]
+    return gradients[:2] if family == "rms" else gradients
 
 
 def draw_distance(draw, gradient, root=False):
@@ -191,6 +231,14 @@ RAW_OPS = {
     "l2_normalize_grad": (lambda draw: draw_l2(draw, True), expect_l2),
     "cross_channel_norm": (lambda draw: draw_cross_channel(draw, False), expect_cross_channel),
     "cross_channel_norm_grad": (lambda draw: draw_cross_channel(draw, True), expect_cross_channel),
+    **{
+        f"{family}_norm{'_grad' * gradient}": (
+            partial(draw_standardization, family=family, gradient=gradient),
+            partial(expect_standardization, family),
+        )
+        for family in ("layer", "rms", "group")
+        for gradient in (False, True)
+    },
     "squared_l2_distance": (lambda draw: draw_distance(draw, False), expect_distance),
     "squared_l2_distance_grad": (lambda draw: draw_distance(draw, True), expect_distance),
     "l2_distance": (lambda draw: draw_distance(draw, False, root=True), expect_distance),

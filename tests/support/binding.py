@@ -25,6 +25,10 @@ _NORMALIZATION = {
     **{"epsilon": ("epsilon.value", c_double), "mode": ("epsilon.mode", c_int32)},
     **{"x": c_void_p, "scale": c_void_p, "shared_scale": c_bool},
 }
+_STANDARDIZATION = {**_EXTENTS, "epsilon": c_double, **_all(c_void_p, "x scale")}
+_STANDARDIZE = _STANDARDIZATION | _all(c_void_p, "offset y")
+_STANDARDIZE_GRAD = _STANDARDIZATION | _all(c_void_p, "dy dx dscale doffset")
+_GROUPS = _all(c_int64, "samples groups")
 _COSINE = {**_EXTENTS, "epsilon": c_double, **_all(c_void_p, "x y")}
 _ROWS = _all(c_int32, "dtype out_dtype") | _all(c_int64, "rows length")
 _ROWS |= {"broadcast": c_int32, **_all(c_void_p, "x y")}
@@ -59,6 +63,12 @@ ARGS = {
     "normalize_grad": _structure(
         "NormalizeGradArgs", _NORMALIZATION | _all(c_void_p, "dy dnorm dx dscale")
     ),
+    "layer_norm": _structure("LayerNormArgs", _STANDARDIZE),
+    "layer_norm_grad": _structure("LayerNormGradArgs", _STANDARDIZE_GRAD),
+    "rms_norm": _structure("RmsNormArgs", _STANDARDIZE),
+    "rms_norm_grad": _structure("RmsNormGradArgs", _STANDARDIZE_GRAD),
+    "group_norm": _structure("GroupNormArgs", _STANDARDIZE | _GROUPS),
+    "group_norm_grad": _structure("GroupNormGradArgs", _STANDARDIZE_GRAD | _GROUPS),
     "distance": _structure("DistanceArgs", _ROWS | _all(c_void_p, "out difference"), root=c_bool),
     "distance_grad": _structure(
         "DistanceGradArgs", _ROWS | _all(c_void_p, "dout ddifference dx dy")

@@ -99,6 +99,43 @@ def check_cross_channel(
     reference.check_all(results, truths, dtype)
 
 
+def _check_standardization(function, truths_of, x, dtype, weight_shape, weight_count, run):
+    x, dy, wide = stored(x, dtype), normal(x.shape, dtype, 1), compute_dtype(dtype)
+    weights = [normal(weight_shape, wide, 2 + i) for i in range(weight_count)]
+    inputs = [tensor(x, dtype), *(tensor(weight, wide) for weight in weights)]
+    results = with_gradients(function, inputs, [tensor(dy, dtype)], run)
+    named = dict(zip(["y", "dx", "dscale", "doffset"], results, strict=False))
+    reference.check_all(named, truths_of(x, *weights, dy), dtype)
+
+
+def check_layer_norm(x, dtype, axes=(-1,), epsilon=1e-3, run=eagerly):
+    _check_standardization(
+        lambda *inputs: tf_normops.layer_norm(*inputs, axes, epsilon),
+        lambda x, *more: reference.layer_norm(x, axes, epsilon, *more),
+        *(x, dtype, _sizes(x, axes), 2, run),
+    )
+
+
+def check_rms_norm(x, dtype, axes=(-1,), epsilon=1e-6, run=eagerly):
+    _check_standardization(
+        lambda *inputs: tf_normops.rms_norm(*inputs, axes, epsilon),
+        lambda x, scale, dy: reference.layer_norm(x, axes, epsilon, scale, None, dy),
+        *(x, dtype, _sizes(x, axes), 1, run),
+    )
+
+
+def check_group_norm(x, dtype, groups, axis=-1, epsilon=1e-3, run=eagerly):
+    _check_standardization(
+        lambda x, *weights: tf_normops.group_norm(x, groups, *weights, axis, epsilon),
+        lambda x, *more: reference.group_norm(x, groups, axis, epsilon, *more),
+        *(x, dtype, x.shape[axis], 2, run),
+    )
+
+
+def _sizes(x, axes):
+    return [x.shape[axis] for axis in sorted(axis % x.ndim for axis in axes)]
+
+
 def check_distance(x, y, dtype, difference=False, run=eagerly):
     x, y = stored(x, dtype), stored(y, dtype)
     rows = len(y) if len(x) == 1 else len(x)

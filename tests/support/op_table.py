@@ -84,6 +84,11 @@ OPS = {
         lambda x, s: tf_normops.cross_channel_norm(x, s, 1), [(2, 3, 2), (3,)]
     ),
     "cross_channel_norm shared": Op(tf_normops.cross_channel_norm, [(2, 3), ()]),
+    "layer_norm": Op(tf_normops.layer_norm, [(3, 4), (4,), (4,)]),
+    "rms_norm": Op(lambda x, s: tf_normops.rms_norm(x, s, [1, 2]), [(3, 2, 2), (2, 2)]),
+    "group_norm": Op(
+        lambda x, *weights: tf_normops.group_norm(x, 2, *weights), [(3, 2, 4), (4,), (4,)]
+    ),
     "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)], batched=(0, 1)),
     "squared_l2_distance broadcast": Op(
         lambda x, y: tf.concat(tf_normops.squared_l2_distance(x, y, return_difference=True), 1),
@@ -197,6 +202,8 @@ def model_of_every_layer():
     x = keras.Input((4, 3))
     left = layers.CrossChannelNormalization(scale_initializer=2.0)(keras.layers.Dense(5)(x))
     right = layers.CrossChannelNormalization(1, channel_shared=True)(keras.layers.Dense(5)(x))
+    left = layers.GroupNormalization(1)(layers.LayerNormalization()(left))
+    right = layers.RMSNormalization(1)(right)
     pair = [layers.L2Normalization()(left), layers.L2Normalization([1, 2], 0.5, "max_norm")(right)]
     cosines = keras.layers.Dense(1)(layers.CosineSimilarity()([left, right]))
     return keras.Model(x, layers.SquaredL2Distance()(pair) + layers.L2Distance()(pair) + cosines)

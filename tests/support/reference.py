@@ -135,6 +135,78 @@ def normalize(x, axis, epsilon, mode, dtype, scale=None, dy=None, dnorm=None):
     return truths
 
 
+def standardize(x, axes, epsilon, scale, offset, dy):
+    """Truths of a layer norm, or with no offset an RMS norm. The weights have the rank of x."""
+    x, scale, dy, axes = wide(x), wide(scale), wide(dy), tuple(axes)
+    count = max(np.prod([x.shape[axis] for axis in axes]), 1)
+
+    def mean(terms):
+        return terms.sum(axes, keepdims=True) / count
+
+    g = dy * scale
+    centered_g = g
+    if offset is not None:
+        x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+        x, centered_g = x - mean(x), g - mean(g)
+    deviation = np.sqrt(mean(x * x) + np.longdouble(epsilon))
+    inverse = 1 / np.where(deviation == 0, np.inf, deviation)
+    u = x * inverse
+    reach, others = 1 + np.abs(u), tuple(np.flatnonzero(np.array(scale.shape) == 1))
+    shift = 0 if offset is None else wide(offset)
+    return {
+        "y": Truth(u * scale + shift, reach * np.abs(scale) + np.abs(shift) / 10, 1e-5),
+        "dx": Truth(
+            (centered_g - u * mean(g * u)) * inverse,
+            reach * (np.abs(g) + np.sqrt(mean(g * g))) * inverse,
+            1e-5,
+        ),
+        "dscale": Truth((dy * u).sum(others), (np.abs(dy) * reach).sum(others), 1e-5),
+        "doffset": Truth(dy.sum(others), np.abs(dy).sum(others), 1e-5),
+    }
+
+
+def _reshaped(truths, x_shape, weight_shape):
+    shapes = {"y": x_shape, "dx": x_shape, "dscale": weight_shape, "doffset": weight_shape}
+    return {
+        name: Truth(np.reshape(value, shapes[name]), np.reshape(size, shapes[name]), tolerance)
+        for name, (value, size, tolerance) in truths.items()
+    }
+
+
+def layer_norm(x, axes, epsilon, scale, offset, dy):
+    """With no offset, an RMS norm."""
+    axes = sorted(axis % x.ndim for axis in axes)
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    weights = [None if item is None else item.reshape(shape) for item in (scale, offset)]
+    return _reshaped(standardize(x, axes, epsilon, *weights, dy), x.shape, scale.shape)
+
+
+def group_norm(x, groups, axis, epsilon, scale, offset, dy):
+    axis %= x.ndim
+    split = [x.shape[axis], 1] if groups == -1 else [groups, x.shape[axis] // groups]
+    shape = [*x.shape[:axis], *split, *x.shape[axis + 1 :]]
+    weights = [
+        item.reshape([1] * axis + split + [1] * (x.ndim - 1 - axis)) for item in (scale, offset)
+    ]
+    axes = [i for i in range(1, len(shape)) if i != axis]
+    truths = standardize(x.reshape(shape), axes, epsilon, *weights, dy.reshape(shape))
+    return _reshaped(truths, x.shape, scale.shape)
+
+
+def with_hard_moments(x, dtype):
+    """Moves some samples far from 0, and makes others constant, spiky, huge or tiny.
+
+    The spikes fill a twentieth of a sample, in runs at the places where a kernel seeks its pivot.
+    """
+    form = FORMATS[dtype]
+    place = np.linspace(0, 1, x[:1].size, endpoint=False).reshape(x[:1].shape)
+    spikes = np.isin(np.floor(place * 100), [28, 29, 30, 53, 54])
+    huge, tiny = (100, 0.01) if dtype == "float16" else (form.largest**0.7, form.tiny**0.7)
+    kinds = [x, x + 2.0 ** (form.precision - 3), x * 0 + 10.1, x + 999 * spikes, x * huge, x * tiny]
+    chosen = np.arange(len(x)).reshape([-1] + [1] * (x.ndim - 1)) % len(kinds)
+    return stored(np.choose(chosen, kinds), dtype)
+
+
 def squared_distance(x, y, dout=None, ddifference=None):
     """Truths for out and difference; with `dout`, for dx and dy too."""
     x, y = wide(x), wide(y)
@@ -232,5 +304,5 @@ def check_all(results, truths, dtype):
     """Checks each named result; those kept in the compute type are checked as such."""
     assert results
     for name, result in results.items():
-        kept_wide = name in ("norm", "dscale")
+        kept_wide = name in ("norm", "dscale", "doffset")
         truths[name].check(result, compute_dtype(dtype) if kept_wide else dtype, name)

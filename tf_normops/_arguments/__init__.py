@@ -22,13 +22,16 @@ from tf_normops._arguments.options import (
     axis,
     axis_or_tensor,
     axis_tensor,
+    channel_axis,
     choice,
     constant,
     epsilon,
     epsilon_mode,
     epsilon_or_tensor,
+    groups,
     integer,
     is_variable,
+    some_axes,
 )
 from tf_normops._arguments.points import point_matrices, point_sets
 from tf_normops._arguments.tensors import (
@@ -41,6 +44,7 @@ from tf_normops._arguments.tensors import (
     scalar,
     tensor,
 )
+from tf_normops._arguments.weights import in_compute_type_of, weight
 
 __all__ = [
     "ANY",
@@ -52,6 +56,7 @@ __all__ = [
     "axis_or_tensor",
     "axis_tensor",
     "broadcast_except",
+    "channel_axis",
     "checked_item",
     "choice",
     "comparable_ids",
@@ -62,7 +67,9 @@ __all__ = [
     "exclusions",
     "float_pair",
     "float_tensor",
+    "groups",
     "id_lists",
+    "in_compute_type_of",
     "integer",
     "integer_array",
     "integers",
@@ -75,8 +82,10 @@ __all__ = [
     "refuse_unless_ordered",
     "require_known_where",
     "scalar",
+    "some_axes",
     "tensor",
     "unpacked",
+    "weight",
     "where",
     "where_tensor",
 ]

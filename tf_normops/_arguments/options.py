@@ -109,6 +109,37 @@ def axes(function: str, value: Any, shape: tf.TensorShape) -> list[int] | None:
     return distinct
 
 
+def some_axes(function: str, value: Any, shape: tf.TensorShape) -> list[int]:
+    """As `axes`, but one or more that are named."""
+    if named := axes(function, value, shape):
+        return named
+    raise ValueError(f"{function}: axis is {value!r}, but must name one axis or more")
+
+
+def channel_axis(function: str, given: Any, shape: tf.TensorShape) -> int:
+    """Any axis of x but the first."""
+    value = axis(function, given, shape)
+    if value == 0 or -value == shape.rank:
+        raise ValueError(
+            f"{function}: axis is {value}, but the first axis of x, with shape {shape}, holds the "
+            "samples"
+        )
+    return value
+
+
+def groups(function: str, given: Any, shape: tf.TensorShape, channel_axis: int) -> int:
+    value = integer(function, "groups", given)
+    if value < 1 and value != -1:
+        raise ValueError(f"{function}: groups is {value}, but must be positive, or -1")
+    channels = shape[channel_axis]
+    if channels is not None and channels % value != 0:
+        raise ValueError(
+            f"{function}: groups is {value}, but must divide the {channels} channels on axis "
+            f"{channel_axis} of x with shape {shape}"
+        )
+    return value
+
+
 def constant(value: Any) -> float | None:
     """The value of a scalar option, or None if only a run will tell, as for a variable."""
     value = _plain(value)

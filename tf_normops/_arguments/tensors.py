@@ -12,6 +12,9 @@ from tf_normops._tensors import COMPUTE_DTYPES, size
 _LAYERS = {
     "l2_normalize": "L2Normalization",
     "cross_channel_norm": "CrossChannelNormalization",
+    "layer_norm": "LayerNormalization",
+    "rms_norm": "RMSNormalization",
+    "group_norm": "GroupNormalization",
     "squared_l2_distance": "SquaredL2Distance",
     "l2_distance": "L2Distance",
     "cosine_similarity": "CosineSimilarity",

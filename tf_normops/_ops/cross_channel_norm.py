@@ -55,16 +55,7 @@ def cross_channel_norm(
     epsilon = arguments.epsilon_or_tensor(function, epsilon)
     mode = arguments.epsilon_mode(function, epsilon_mode)
 
-    compute_dtype = COMPUTE_DTYPES[x.dtype]
-    scale = arguments.float_tensor(function, "scale", scale, compute_dtype)
-    if scale.dtype != compute_dtype:
-        if scale.dtype != x.dtype:
-            allowed = " or ".join(dict.fromkeys([x.dtype.name, compute_dtype.name]))
-            raise TypeError(
-                f"{function}: scale has dtype {scale.dtype.name}, but beside {x.dtype.name} x it "
-                f"must be {allowed}"
-            )
-        scale = tf.cast(scale, compute_dtype)
+    scale = arguments.in_compute_type_of(x, function, "scale", scale)
     channels = shape[axis] if shape.rank is not None and isinstance(axis, int) else None
     given = scale.shape
     if given.rank and (given.rank > 1 or len({given[0], channels} - {None}) > 1):

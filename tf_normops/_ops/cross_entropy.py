@@ -84,7 +84,7 @@ def with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return whole, taken
 
 
-def _with_defaults(*inputs: Any) -> Tensors:
+def _with_defaults(*inputs: Any, **_: Any) -> Tensors:
     x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
     if bias is None:
         bias = tf.zeros([size(y)], scale.dtype)

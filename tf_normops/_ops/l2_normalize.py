@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._ops.adjacent_axes import over_adjacent_axes
 from tf_normops._runtime.batching import every_input
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
@@ -119,35 +120,9 @@ def _normalize_real(
         return normalize(x, 0, -1)
     if not isinstance(axes, list):
         return normalize(x, axes, -1)
-    if _adjacent(axes):
-        return normalize(x, axes[0] if axes else 0, len(axes))
-    with tf.name_scope(name or "l2_normalize"):
-        order = _order_with_axes_last(x, axes)
-        moved = normalize(tf.transpose(x, order), -len(axes), -1, None)
-        back = tf.math.invert_permutation(order)
-        outputs = [tf.transpose(output, back) for output in moved]
-        outputs[0].set_shape(x.shape)
-        return outputs
-
-
-def _adjacent(axes: list[int]) -> bool:
-    """Whether ascending axes follow one another, whatever the rank."""
-    return len(axes) < 2 or (axes[-1] - axes[0] == len(axes) - 1 and not axes[0] < 0 <= axes[-1])
-
-
-def _order_with_axes_last(x: tf.Tensor, axes: list[int]) -> tf.Tensor:
-    if x.shape.rank is not None:
-        return tf.constant([i for i in range(x.shape.rank) if i not in axes] + axes)
-    rank = tf.rank(x)
-    last = tf.stack([axis + rank if axis < 0 else axis for axis in axes])
-    first = tf.raw_ops.ListDiff(x=tf.range(rank), y=last).out
-    valid = tf.debugging.Assert(
-        tf.size(first) + len(axes) == rank,
-        [f"l2_normalize: axis is {axes}, but must name distinct axes of x with shape", tf.shape(x)],
-        summarize=-1,
+    return over_adjacent_axes(
+        "l2_normalize", lambda x, axis, name: normalize(x, axis, len(axes), name), x, axes, name
     )
-    with tf.control_dependencies([valid]):
-        return tf.concat([first, last], 0)
 
 
 def directions(x: tf.Tensor) -> tf.Tensor:

@@ -36,8 +36,9 @@ class Op:
         saves_gradients: Whether those are the gradients themselves. The op then has an attribute of
             this name, which is set only where a gradient is taken: eagerly if a tape records the
             call, and in a graph once the gradient is built. Its gradient op must work without them.
-        with_defaults: For an op whose callers may pass None for an input. It gives the kernel all
-            its inputs. The stock form gets the None, and so saves the ops for it.
+        with_defaults: For an op whose callers may pass None for an input. From the inputs and the
+            attributes, it gives the kernel all its inputs. The stock form gets the None, and so
+            saves the ops for it.
     """
 
     name: str
@@ -79,7 +80,7 @@ class Op:
         if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
                 return self.stock(*inputs, **attrs, **(for_stock or {}))
-        given = self.with_defaults(*inputs) if self.with_defaults else inputs
+        given = self.with_defaults(*inputs, **attrs) if self.with_defaults else inputs
         return self._kernel(*given, name=name, **attrs)
 
     def _kernel(self, *inputs: tf.Tensor, **attrs: Any) -> Tensors:

@@ -37,6 +37,11 @@ def current_scope() -> Scope:
     return _NO_SCOPE
 
 
+def is_export() -> bool:
+    """Whether a graph is being traced for a runtime that lacks this package."""
+    return current_scope().portable and not tf.executing_eagerly()
+
+
 def _trace_key() -> Scope | None:
     scope = current_scope()
     return None if scope is _NO_SCOPE else scope

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.scopes import is_export
 from tf_normops._tensors import in_compute_type
 
 # LiteRT's L2_NORMALIZATION divides by the root of the larger of a squared norm and this floor.
@@ -19,8 +19,7 @@ _NEGLIGIBLE_EPSILON = 1e-6
 
 def takes_plain_line(x: tf.Tensor, epsilon: float | tf.Tensor, mode: str) -> bool:
     """Whether this is an export, which gives up the ends of the range for speed and for int8."""
-    is_export = current_scope().portable and not tf.executing_eagerly()
-    if not is_export or x.dtype != tf.float32 or tf.is_tensor(epsilon):
+    if not is_export() or x.dtype != tf.float32 or tf.is_tensor(epsilon):
         return False
     return _PLAIN_FLOORS[0] <= _floor(epsilon, mode) <= _PLAIN_FLOORS[1]
 

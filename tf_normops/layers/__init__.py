@@ -8,6 +8,11 @@ from tf_normops.layers._centers import ArcFace, ClassCenters, CosFace
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance
 from tf_normops.layers._index import NearestNeighbors
 from tf_normops.layers._info_nce import InfoNCE
+from tf_normops.layers._keras_normalization import (
+    GroupNormalization,
+    LayerNormalization,
+    RMSNormalization,
+)
 from tf_normops.layers._normalization import CrossChannelNormalization, L2Normalization
 
 # No layer takes the same inputs as these, so a Lambda around them must be able to load.
@@ -21,9 +26,12 @@ __all__ = [
     "CosFace",
     "CosineSimilarity",
     "CrossChannelNormalization",
+    "GroupNormalization",
     "InfoNCE",
     "L2Distance",
     "L2Normalization",
+    "LayerNormalization",
     "NearestNeighbors",
+    "RMSNormalization",
     "SquaredL2Distance",
 ]

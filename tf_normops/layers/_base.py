@@ -13,22 +13,27 @@ Shape = tuple[int | None, ...]
 register = keras.saving.register_keras_serializable(package="tf_normops")
 
 
+def require_tensorflow_backend(caller: str) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{caller}: the Keras backend is '{keras.backend.backend()}', but must be "
+            "'tensorflow'; set KERAS_BACKEND=tensorflow before importing Keras"
+        )
+
+
 class Layer(keras.layers.Layer):
     _function: ClassVar[str]  # the function of tf_normops that does the same
     _has_state: ClassVar[bool] = False
     _options_that_shape_weights: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, **kwargs: Any) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise RuntimeError(
-                f"{type(self).__name__}: the Keras backend is '{keras.backend.backend()}', but "
-                "must be 'tensorflow'; set KERAS_BACKEND=tensorflow before importing Keras"
-            )
-        super().__init__(**kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_tensorflow_backend(type(self).__name__)
+        super().__init__(*args, **kwargs)
         self.supports_masking = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._options_that_shape_weights and self.built and value != getattr(self, name):
+        is_fixed = name in self._options_that_shape_weights and self.built
+        if is_fixed and value != getattr(self, name):
             raise ValueError(
                 f"{type(self).__name__}: {name} cannot be changed once the layer is built, since "
                 "it decides the layer's weights; make a new layer"

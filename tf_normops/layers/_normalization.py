@@ -17,19 +17,25 @@ from tf_normops.layers._base import Layer, Shape, register
 _UNKNOWN = tf.TensorShape(None)
 
 
-class _Normalization(Layer):
-    def __init__(self, axis: Any, epsilon: float, epsilon_mode: str, **kwargs: Any) -> None:
-        # Without autocast, which would turn a float32 input beyond float16's range into inf.
-        super().__init__(**{"autocast": False, **kwargs})
-        self.axis = axis
-        self.epsilon = arguments.epsilon(type(self).__name__, epsilon)
-        self.epsilon_mode = arguments.epsilon_mode(type(self).__name__, epsilon_mode)
+class UnroundedInputLayer(Layer):
+    """Without Keras's autocast, which would turn float32 input beyond float16's range into inf."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"autocast": False, **kwargs})
 
     def _operand(self, inputs: tf.Tensor) -> tf.Tensor:
         """Only the result is rounded to a 16-bit compute dtype."""
         wide = COMPUTE_DTYPES[tf.as_dtype(self.compute_dtype)]
         x = self._floats(inputs, wide)
         return tf.cast(x, wide) if x.dtype.is_floating and x.dtype != self.compute_dtype else x
+
+
+class _Normalization(UnroundedInputLayer):
+    def __init__(self, axis: Any, epsilon: float, epsilon_mode: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = axis
+        self.epsilon = arguments.epsilon(type(self).__name__, epsilon)
+        self.epsilon_mode = arguments.epsilon_mode(type(self).__name__, epsilon_mode)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))

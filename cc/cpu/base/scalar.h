@@ -20,6 +20,10 @@ NORMOPS_HOST_DEVICE float Widened(hwy::bfloat16_t stored) {
 
 namespace normops::cpu {
 
+// More digits than the compute type F, and the range to hold any square of it.
+template <class F>
+using Wide = std::conditional_t<std::is_same_v<F, float>, double, long double>;
+
 template <class Visitor>
 auto VisitType(DType dtype, Visitor visit) {
   return VisitStorageType<hwy::float16_t, hwy::bfloat16_t>(dtype, visit);

@@ -33,11 +33,26 @@ template <class F, int kCount>
 struct Vecs {
   static constexpr int kSize = kCount > 0 ? kCount : 1;
 
+  // Vector i is make(i).
+  template <class Make>
+  HWY_INLINE static Vecs Of(Make make) {
+    Vecs vecs = Zero();
+    HWY_UNROLL(12)
+    for (int i = 0; i < kCount; ++i) vecs[i] = make(i);
+    return vecs;
+  }
   HWY_INLINE static Vecs Zero() {
     Vecs zero;
     HWY_UNROLL(12)
     for (int i = 0; i < kSize; ++i) zero[i] = hn::Zero(Tag<F>());
     return zero;
+  }
+  HWY_INLINE Vecs operator+(const Vecs& other) const {
+    return Of([&](int i) HWY_ATTR { return hn::Add(at[i], other[i]); });
+  }
+  // Zero in the other lanes.
+  HWY_INLINE Vecs Where(hn::Mask<Tag<F>> mask) const {
+    return Of([&](int i) HWY_ATTR { return hn::IfThenElseZero(mask, at[i]); });
   }
   HWY_INLINE Vec<F>& operator[](int i) { return at[i]; }
   HWY_INLINE Vec<F> operator[](int i) const { return at[i]; }

@@ -27,6 +27,11 @@ struct ThreadPool {
 // Where the order of a sum fixes how it is cut into tasks, a large one is cut for so many threads.
 inline constexpr int64_t kManyThreads = 32;
 
+// As many as are worth waking for a pass over so many elements.
+inline int ThreadsForElements(int64_t elements, int pool_threads) {
+  return std::clamp<int64_t>(elements / (32 << 10), 1, pool_threads);
+}
+
 // As many as are worth waking for so many pairs of points.
 inline int ThreadsForPairs(double pairs, int64_t length, const ThreadPool& pool) {
   return std::clamp<double>(pairs * (length + 8) / (256 << 10), 1, pool.threads);

@@ -20,6 +20,7 @@ template <class Op>
 class Columns {
   using F = typename Op::F;
   using Sums = Vecs<F, Op::kSums>;
+  using Terms = typename Op::Terms;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
   // Channels summed in registers. At a stride that is a power of two their cache lines, of two
@@ -36,17 +37,18 @@ class Columns {
     assert(plan.extents.inner >= L && plan.At(0, 0).columns <= kMaxTileColumns);
   }
 
-  HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
+  HWY_INLINE void Reduce(const Op op, const Tile tile, const F* pivots, Planes<F> sums) {
     const int64_t vecs = CeilDiv(tile.columns, L), last = tile.columns - L;
     for (int64_t slab = 0; slab < tile.slabs; ++slab) {
       for (int64_t v = 0; v < vecs; ++v) {
         recent_[v] = Sums::Zero();
         for (auto& total : totals_[v]) total.Clear();
       }
+      const F* const own_pivots = pivots + slab * tile.columns;
       for (int64_t c = 0; c < tile.channels;) {
         const int64_t end = std::min(c + kBlock, tile.channels);
-        for (; c + kDepth <= end; c += kDepth) AddChannels<kDepth>(op, tile, slab, c);
-        for (; c < end; ++c) AddChannels<1>(op, tile, slab, c);
+        for (; c + kDepth <= end; c += kDepth) AddChannels<kDepth>(op, tile, slab, c, own_pivots);
+        for (; c < end; ++c) AddChannels<1>(op, tile, slab, c, own_pivots);
         for (int64_t v = 0; v < vecs; ++v) {
           HWY_UNROLL(4)
           for (int k = 0; k < Op::kSums; ++k) totals_[v][k].Add(recent_[v][k]);
@@ -61,9 +63,10 @@ class Columns {
     }
   }
 
-  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) const {
+  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors,
+                           Planes<F> channel_sums) const {
     const Tensors<Op> tensors = tensors_;
-    const auto* operand = op.ChannelOperand(tile);
+    const auto operands = op.ChannelOperands(tile);
     const int64_t stride = stride_;
     const auto fresh = hn::Not(hn::FirstN(d, L - tile.columns % L));
 
@@ -71,20 +74,24 @@ class Columns {
       const Planes<F> own{factors.data + slab * tile.columns, factors.stride};
       for (int64_t c = 0; c < tile.channels; ++c) {
         const int64_t offset = tile.offset + slab * slab_ + c * stride;
-        const Vec<F> channel = Operand(operand, c);
+        const auto channel = ChannelAt(operands, c);
+        const auto evaluate = [&](int64_t i) HWY_ATTR {
+          return op.Evaluate(Whole{offset + i}, channel, LoadPlanes<Op::kFactors>(own, i));
+        };
         // Four chains, taken in turn, keep the rounding error of a wide tile within the contract.
-        auto terms = Vecs<F, 4>::Zero();
-        const Vec<F> last_terms = tensors.WriteRun(
-            offset, tile.columns, 2 * stride,
-            [&](int64_t i) HWY_ATTR {
-              return op.Evaluate(Whole{offset + i}, channel, LoadPlanes<Op::kFactors>(own, i));
-            },
-            [&](int64_t, Vec<F> term)
-                HWY_ATTR { terms = {terms[1], terms[2], terms[3], hn::Add(terms[0], term)}; });
-        if (Op::kSumsChannels && channel_sums != nullptr) {
-          const Vec<F> sum = hn::Add(hn::Add(terms[0], terms[1]), hn::Add(terms[2], terms[3]));
-          channel_sums[c] += hn::ReduceSum(d, hn::Add(sum, hn::IfThenElseZero(fresh, last_terms)));
-        }
+        Terms first = Terms::Zero(), second = first, third = first, fourth = first;
+        const auto add_terms = [&](int64_t, const Terms& terms) HWY_ATTR {
+          const Terms sum = first + terms;
+          first = second;
+          second = third;
+          third = fourth;
+          fourth = sum;
+        };
+        const Terms last = tensors.WriteRun(offset, tile.columns, 2 * stride, evaluate, add_terms);
+        if (channel_sums.data == nullptr) continue;
+        const Terms sums = (first + second) + (third + fourth) + last.Where(fresh);
+        HWY_UNROLL(2)
+        for (int k = 0; k < Op::kChannelTerms; ++k) channel_sums[k][c] += hn::ReduceSum(d, sums[k]);
       }
     }
     return tile.slabs;
@@ -92,19 +99,21 @@ class Columns {
 
  private:
   template <int64_t kChannels>
-  HWY_INLINE void AddChannels(const Op& op, const Tile& tile, int64_t slab, int64_t first) {
+  HWY_INLINE void AddChannels(const Op& op, const Tile& tile, int64_t slab, int64_t first,
+                              const F* pivots) {
     const int64_t stride = stride_, offset = tile.offset + slab * slab_ + first * stride;
-    Vecs<F, kChannels> operands;
+    typename Op::Channel channels[kChannels];
     HWY_UNROLL(4)
-    for (int c = 0; c < kChannels; ++c) operands[c] = Operand(op.ChannelOperand(tile), first + c);
+    for (int c = 0; c < kChannels; ++c)
+      channels[c] = ChannelAt(op.ChannelOperands(tile), first + c);
     const auto add = [&](int64_t column, Sums& recent) HWY_ATTR {
+      const Vec<F> pivot = Op::kPivots ? Load(pivots + column) : hn::Zero(d);
       Sums partial = Sums::Zero();
       HWY_UNROLL(4)
       for (int c = 0; c < kChannels; ++c) {
-        partial = op.Accumulate(Whole{offset + c * stride + column}, operands[c], partial);
+        partial = op.Accumulate(Whole{offset + c * stride + column}, channels[c], pivot, partial);
       }
-      HWY_UNROLL(4)
-      for (int k = 0; k < Op::kSums; ++k) recent[k] = hn::Add(recent[k], partial[k]);
+      recent = recent + partial;
     };
     Sums* recent = recent_;
     int64_t column = 0;
@@ -121,9 +130,9 @@ class Columns {
     if (column < tile.columns) add(tile.columns - L, *recent);
   }
 
-  template <class T>
-  HWY_INLINE static Vec<F> Operand(const T* operand, int64_t channel) {
-    return Op::kReadsChannels ? Broadcast(operand + channel) : hn::Zero(d);
+  template <class Operands>
+  HWY_INLINE static auto ChannelAt(const Operands& operands, int64_t channel) {
+    return Op::Channel::Of([&](int k) HWY_ATTR { return Broadcast(operands[k] + channel); });
   }
 
   Tensors<Op> tensors_;

@@ -38,7 +38,7 @@ class CosineOp : public OpDefaults<T, 2> {
   bool writes() const { return out_ == nullptr; }
 
   template <class At>
-  HWY_INLINE Vecs<F, 3> Accumulate(At at, V, Vecs<F, 3> sums) const {
+  HWY_INLINE Vecs<F, 3> Accumulate(At at, Vecs<F, 0>, V, Vecs<F, 3> sums) const {
     const V x = at.Load(x_), y = at.Load(y_);
     return {hn::MulAdd(x, x, sums[0]), hn::MulAdd(y, y, sums[1]), hn::MulAdd(x, y, sums[2])};
   }
@@ -65,7 +65,7 @@ class CosineOp : public OpDefaults<T, 2> {
   }
 
   template <class At>
-  HWY_INLINE Vecs<F, 2> Evaluate(At at, V, const Vecs<F, kFactors>& f) const {
+  HWY_INLINE Vecs<F, 2> Evaluate(At at, Vecs<F, 0>, const Vecs<F, kFactors>& f) const {
     const V u = hn::Mul(hn::Mul(at.Load(x_), f[kUnit]), f[kInverse]);
     const V v = hn::Mul(hn::Mul(at.Load(y_), f[kPerSide + kUnit]), f[kPerSide + kInverse]);
     return {Gradient<0>(u, v, f), Gradient<kPerSide>(v, u, f)};

@@ -14,13 +14,15 @@ namespace {
 
 // A broadcast row is the channel operand.
 template <class T, bool kBroadcast, int kOutputs, bool kHasChannelTerm>
-class RowDistanceOp : public OpDefaults<T, kOutputs, kHasChannelTerm> {
+class RowDistanceOp : public OpDefaults<T, kOutputs, kBroadcast, kHasChannelTerm> {
  public:
   using V = Vec<Compute<T>>;
+  using Row = Vecs<Compute<T>, kBroadcast>;
   static constexpr bool kStrided = false;
-  static constexpr bool kReadsChannels = kBroadcast;
 
-  const T* ChannelOperand(const Tile& tile) const { return rows_.other + tile.first_channel; }
+  std::array<const T*, 1> ChannelOperands(const Tile& tile) const {
+    return {rows_.other + tile.first_channel};
+  }
 
   auto inputs() const {
     if constexpr (kBroadcast) {
@@ -36,8 +38,8 @@ class RowDistanceOp : public OpDefaults<T, kOutputs, kHasChannelTerm> {
 
   // full - other
   template <class At>
-  HWY_INLINE V Difference(At at, V broadcast) const {
-    return hn::Sub(at.Load(rows_.full), kBroadcast ? broadcast : at.Load(rows_.other));
+  HWY_INLINE V Difference(At at, Row broadcast) const {
+    return hn::Sub(at.Load(rows_.full), kBroadcast ? broadcast[0] : at.Load(rows_.other));
   }
 
   HWY_INLINE V Signed(V v) const {
@@ -53,6 +55,7 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
+  using Row = Vecs<F, kBroadcast>;
   static constexpr int kSums = 1;
   static constexpr int kFactors = 0;
 
@@ -67,7 +70,7 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
   bool writes() const { return difference_ != nullptr; }
 
   template <class At>
-  HWY_INLINE Vecs<F, 1> Accumulate(At at, V broadcast, Vecs<F, 1> sums) const {
+  HWY_INLINE Vecs<F, 1> Accumulate(At at, Row broadcast, V, Vecs<F, 1> sums) const {
     const V difference = this->Difference(at, broadcast);
     return {hn::MulAdd(difference, difference, sums[0])};
   }
@@ -83,7 +86,7 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
   }
 
   template <class At>
-  HWY_INLINE Vecs<F, 1> Evaluate(At at, V broadcast, Vecs<F, 0>) const {
+  HWY_INLINE Vecs<F, 1> Evaluate(At at, Row broadcast, Vecs<F, 0>) const {
     return {this->Signed(this->Difference(at, broadcast))};
   }
 
@@ -111,6 +114,7 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast, 2 - kBroadcast, kBroa
  public:
   using F = Compute<T>;
   using V = Vec<F>;
+  using Row = Vecs<F, kBroadcast>;
   static constexpr int kSums = 0;
   static constexpr int kFactors = 1;
   static constexpr bool kOptionalOutputs = true;
@@ -130,7 +134,7 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast, 2 - kBroadcast, kBroa
       return std::array{dfull_, dother_};
     }
   }
-  ChannelOutput channel_output() const { return {kBroadcast ? dother_ : nullptr, dtype_}; }
+  ChannelOutput channel_output() const { return {{kBroadcast ? dother_ : nullptr}, dtype_}; }
 
   OutlierWriter Prepare(const Tile& tile, Planes<F>, Planes<F> factors) const {
     if (this->out_has_compute_type_) {
@@ -143,7 +147,7 @@ class DistanceGradOp : public RowDistanceOp<T, kBroadcast, 2 - kBroadcast, kBroa
 
   // The gradient of `full`, and that of `other` or a term of it.
   template <class At>
-  HWY_INLINE Vecs<F, 2> Evaluate(At at, V broadcast, Vecs<F, 1> dout) const {
+  HWY_INLINE Vecs<F, 2> Evaluate(At at, Row broadcast, Vecs<F, 1> dout) const {
     const V half = hn::Mul(this->Difference(at, broadcast), dout[0]);
     V gradient = hn::Add(half, half);
     if (ddifference_) gradient = hn::Add(gradient, this->Signed(at.Load(ddifference_)));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cc/cpu/base/scalar.h"
+#include "cc/cpu/base/scratch.h"
 
 namespace normops::cpu {
 namespace {
@@ -14,11 +15,18 @@ namespace {
 template <class F>
 class ChannelSums {
  public:
-  explicit ChannelSums(int64_t channels) : recent_(channels), totals_(channels) {}
+  ChannelSums(int terms, int64_t channels)
+      : stride_(RoundUp(channels, kMaxLanes)), recent_(terms * stride_), totals_(terms * stride_) {
+    std::fill(recent_.begin(), recent_.end(), F{0});
+  }
 
-  // Null when there are no sums to keep.
-  F* recent(int64_t channel) { return recent_.empty() ? nullptr : &recent_[channel]; }
-  double* totals(int64_t channel) { return totals_.empty() ? nullptr : &totals_[channel]; }
+  // From a channel on. Their data is null when there are no sums to keep.
+  Planes<F> recent(int64_t channel) {
+    return {recent_.empty() ? nullptr : &recent_[channel], stride_};
+  }
+  Planes<double> totals(int64_t channel) {
+    return {totals_.empty() ? nullptr : &totals_[channel], stride_};
+  }
 
   // Says that each of recent() has been added to so many times.
   void Count(int64_t additions) {
@@ -42,7 +50,8 @@ class ChannelSums {
  private:
   static constexpr int64_t kMaxAdditions = 32;
 
-  std::vector<F> recent_;
+  int64_t stride_;
+  Scratch<F> recent_;
   std::vector<double> totals_;
   int64_t additions_ = 0;
 };
@@ -53,6 +62,7 @@ class Driver {
   Driver(const Job<F>& job, const Plan& plan, const ThreadPool& pool)
       : job_(job),
         output_(job.channel_output),
+        terms_(output_.wanted() ? job.channel_terms : 0),
         plan_(plan),
         pool_(pool),
         segments_(plan.segments.parts()),
@@ -61,11 +71,11 @@ class Driver {
         tile_scratch_((job.factors + segments_ * job.sums) * stride_) {}
 
   void Run() {
-    if (output_.data != nullptr && (groups_ > 1 || output_.pooled)) {
-      group_sums_.resize(groups_ * (output_.pooled ? segments_ : plan_.extents.axis));
-    }
+    const bool keeps_group_sums = groups_ > 1 || output_.pooled;
+    if (keeps_group_sums) group_sums_.resize(terms_ * groups_ * SumsPerGroup());
     plan_.split ? RunSplit() : RunFused();
-    if (!group_sums_.empty()) AddGroupSums();
+    if (!keeps_group_sums) return;
+    for (int term = 0; term < terms_; ++term) AddGroupSums(term);
   }
 
  private:
@@ -74,14 +84,15 @@ class Driver {
     RunWorkers(pool_, plan_.threads, groups_, [&](TaskQueue& queue) {
       const auto worker = job_.make_worker();
       std::vector<F> scratch(tile_scratch_);
-      ChannelSums<F> channel_sums(output_.data ? plan_.extents.axis : 0);
+      ChannelSums<F> channel_sums(terms_, plan_.extents.axis);
       for (; !queue.empty(); queue.pop()) {
         const int64_t group = queue.front();
         for (int64_t t = plan_.groups.begin(group); t < plan_.groups.begin(group + 1); ++t) {
           const Tile first = plan_.At(t, 0);
           const auto segment = [&](int64_t s) { return s == 0 ? first : plan_.At(t, s); };
+          if (job_.has_pivots) worker->ChoosePivots(first, Pivots(scratch.data()));
           for (int64_t s = 0; s < segments_; ++s) {
-            worker->Reduce(segment(s), Sums(scratch.data(), s));
+            worker->Reduce(segment(s), Pivots(scratch.data()), Sums(scratch.data(), s));
           }
           const OutlierWriter outliers = Prepare(*worker, first, scratch.data());
           if (!job_.writes) continue;
@@ -106,11 +117,17 @@ class Driver {
     std::vector<OutlierWriter> outliers(plan_.tiles);
     std::vector<std::atomic<int64_t>> reduced(plan_.tiles);
 
+    if (job_.has_pivots) {
+      const auto worker = job_.make_worker();
+      for (int64_t t = 0; t < plan_.tiles; ++t) {
+        worker->ChoosePivots(plan_.At(t, 0), Pivots(scratch(t)));
+      }
+    }
     RunWorkers(pool_, plan_.threads, plan_.tiles * segments_, [&](TaskQueue& queue) {
       const auto worker = job_.make_worker();
       for (; !queue.empty(); queue.pop()) {
         const int64_t t = queue.front() / segments_, s = queue.front() % segments_;
-        worker->Reduce(plan_.At(t, s), Sums(scratch(t), s));
+        worker->Reduce(plan_.At(t, s), Pivots(scratch(t)), Sums(scratch(t), s));
         if (++reduced[t] == segments_) outliers[t] = Prepare(*worker, plan_.At(t, 0), scratch(t));
       }
     });
@@ -118,7 +135,7 @@ class Driver {
 
     RunWorkers(pool_, plan_.threads, groups_ * segments_, [&](TaskQueue& queue) {
       const auto worker = job_.make_worker();
-      ChannelSums<F> channel_sums(output_.data ? plan_.segments.max_size() : 0);
+      ChannelSums<F> channel_sums(terms_, plan_.segments.max_size());
       for (; !queue.empty(); queue.pop()) {
         const int64_t task = groups_ * segments_ - 1 - queue.front();  // backwards, as above
         const int64_t group = task / segments_, s = task % segments_;
@@ -133,16 +150,15 @@ class Driver {
 
   // A tile's scratch holds its factors, then the sums of each segment.
   Planes<F> Factors(F* scratch) const { return {scratch, stride_}; }
+  F* Pivots(F* scratch) const { return Factors(scratch)[0]; }
   Planes<F> Sums(F* scratch, int64_t segment) const {
     return {scratch + (job_.factors + segment * job_.sums) * stride_, stride_};
   }
 
   OutlierWriter Prepare(TileWorker<F>& worker, const Tile& tile, F* scratch) const {
-    // Wider than F, so that the number of segments does not show in the error.
-    using Wide = std::conditional_t<std::is_same_v<F, float>, double, long double>;
     for (int k = 0; k < job_.sums && segments_ > 1; ++k) {
       const int64_t count = tile.vectors();
-      Wide totals[kMaxTileVectors];
+      Wide<F> totals[kMaxTileVectors];  // so that the number of segments does not show in the error
       std::fill_n(totals, count, 0);
       for (int64_t s = 0; s < segments_; ++s) {
         const F* const sums = Sums(scratch, s)[k];
@@ -157,50 +173,58 @@ class Driver {
   int64_t Write(TileWorker<F>& worker, const Tile& segment, F* scratch,
                 const OutlierWriter& outliers, ChannelSums<F>& sums, int64_t first_sum) const {
     if (!outliers) return worker.Write(segment, Factors(scratch), sums.recent(first_sum));
-    const auto store_outliers = outliers(segment, sums.totals(first_sum));
+    const auto store_outliers = outliers(segment, sums.totals(first_sum).data);
     const int64_t additions = worker.Write(segment, Factors(scratch), sums.recent(first_sum));
     store_outliers();
     return additions;
   }
 
+  int64_t SumsPerGroup() const { return output_.pooled ? segments_ : plan_.extents.axis; }
+  F* GroupSums(int term, int64_t group) {
+    return &group_sums_[(term * groups_ + group) * SumsPerGroup()];
+  }
+
   // Takes a finished group's sums for the segments in [begin, end).
   void StoreGroupSums(ChannelSums<F>& channel_sums, int64_t group, int64_t begin, int64_t end) {
-    if (output_.data == nullptr) return;
     channel_sums.Settle();
-    for (int64_t s = begin; s < end; ++s) {
-      const int64_t first = plan_.segments.begin(s), count = plan_.segments.size(s);
-      const double* totals = channel_sums.totals(first - plan_.segments.begin(begin));
-      if (output_.pooled) {
-        group_sums_[group * segments_ + s] = std::accumulate(totals, totals + count, 0.0L);
-      } else if (groups_ > 1) {
-        std::copy_n(totals, count, &group_sums_[group * plan_.extents.axis + first]);
-      } else {
-        StoreTotals(totals, first, count);
+    for (int term = 0; term < terms_; ++term) {
+      for (int64_t s = begin; s < end; ++s) {
+        const int64_t first = plan_.segments.begin(s), count = plan_.segments.size(s);
+        const double* totals = channel_sums.totals(first - plan_.segments.begin(begin))[term];
+        if (output_.pooled) {
+          GroupSums(term, group)[s] = std::accumulate(totals, totals + count, 0.0L);
+        } else if (groups_ > 1) {
+          std::copy_n(totals, count, GroupSums(term, group) + first);
+        } else {
+          StoreTotals(term, totals, first, count);
+        }
       }
     }
     channel_sums.ClearTotals();
   }
 
-  void AddGroupSums() const {
+  void AddGroupSums(int term) {
     if (output_.pooled) {
-      const double total = std::accumulate(group_sums_.begin(), group_sums_.end(), 0.0L);
-      return StoreTotals(&total, 0, 1);
+      const F* const sums = GroupSums(term, 0);
+      const double total = std::accumulate(sums, sums + groups_ * segments_, 0.0L);
+      return StoreTotals(term, &total, 0, 1);
     }
     ParallelFor(pool_, plan_.threads, segments_, [&](int64_t segment) {
       const int64_t first = plan_.segments.begin(segment), count = plan_.segments.size(segment);
       std::vector<double> totals(count);
       for (int64_t group = 0; group < groups_; ++group) {
-        const F* sums = &group_sums_[group * plan_.extents.axis + first];
+        const F* const sums = GroupSums(term, group) + first;
 #pragma omp simd
         for (int64_t c = 0; c < count; ++c) totals[c] += sums[c];
       }
-      StoreTotals(totals.data(), first, count);
+      StoreTotals(term, totals.data(), first, count);
     });
   }
 
-  void StoreTotals(const double* totals, int64_t first, int64_t count) const {
+  void StoreTotals(int term, const double* totals, int64_t first, int64_t count) const {
+    void* const data = output_.data[term];
+    if (data == nullptr) return;
     VisitType(output_.dtype, [&](auto stored) {
-      void* const data = output_.data;
 #pragma omp simd
       for (int64_t c = 0; c < count; ++c) StoreScalar<decltype(stored)>(totals[c], data, first + c);
     });
@@ -208,10 +232,11 @@ class Driver {
 
   const Job<F>& job_;
   const ChannelOutput output_;
+  const int terms_;
   const Plan& plan_;
   const ThreadPool& pool_;
   const int64_t segments_, groups_, stride_, tile_scratch_;
-  std::vector<F> group_sums_;
+  Scratch<F> group_sums_;
 };
 
 }  // namespace

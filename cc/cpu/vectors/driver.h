@@ -3,6 +3,7 @@
 #ifndef NORMOPS_CPU_VECTORS_DRIVER_H_
 #define NORMOPS_CPU_VECTORS_DRIVER_H_
 
+#include <array>
 #include <functional>
 #include <memory>
 
@@ -23,22 +24,26 @@ class TileWorker {
  public:
   virtual ~TileWorker() = default;
 
-  virtual void Reduce(const Tile& segment, Planes<F> sums) = 0;
+  virtual void ChoosePivots(const Tile& tile, F* pivots) = 0;
+  virtual void Reduce(const Tile& segment, const F* pivots, Planes<F> sums) = 0;
   virtual OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) = 0;
-  // Returns how many times it added to each of `channel_sums`, which may be null.
-  virtual int64_t Write(const Tile& segment, Planes<F> factors, F* channel_sums) = 0;
+  // Returns how many times it added to each of `channel_sums`, whose data may be null.
+  virtual int64_t Write(const Tile& segment, Planes<F> factors, Planes<F> channel_sums) = 0;
 };
 
 // Where the sums over vectors go.
 struct ChannelOutput {
-  void* data = nullptr;  // null if nobody asked for them
+  bool wanted() const { return data[0] != nullptr || data[1] != nullptr; }
+
+  std::array<void*, 2> data = {};  // for each of an op's channel terms; null if nobody asked for it
   DType dtype = DType::kFloat32;
   bool pooled = false;  // one sum in all, in place of one a channel
 };
 
 template <class F>
 struct Job {
-  int sums, factors;  // planes of each
+  int sums, factors, channel_terms;  // planes of each
+  bool has_pivots;                   // which are the first plane of factors
   bool writes;
   ChannelOutput channel_output;
   std::function<std::unique_ptr<TileWorker<F>>()> make_worker;

@@ -57,16 +57,30 @@ HWY_NOINLINE void SumRuns(F* from, int64_t runs, int64_t length, F* HWY_RESTRICT
   }
 }
 
-// Rows of three, the coordinates of points and the colours of pixels, never go through scratch.
-// Three vectors hold as many rows as one has lanes.
-template <class F>
-class Triples {
+// Rows of three or four, as of points, colours and quaternions, never go through scratch. So many
+// SIMD vectors hold as many rows as one has lanes.
+template <class F, int kLength>
+class ShortRows {
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
 
  public:
+  HWY_INLINE static Vec<F> Sum(const Vecs<F, kLength>& v) {
+    if constexpr (kLength == 3) {
+      return SumTriples(v[0], v[1], v[2]);
+    } else {
+      return SumQuads(v[0], v[1], v[2], v[3]);
+    }
+  }
+
+  // Each row's value, at the row's elements in one of the vectors.
+  HWY_INLINE static Vec<F> Spread(Vec<F> values, int vector) {
+    return Pick(values, [&](int i) { return (vector * L + i) / kLength; });
+  }
+
+ private:
   // As 3 and L have no common factor, no two vectors hold one coordinate in the same lane.
-  HWY_INLINE static Vec<F> Sum(Vec<F> a, Vec<F> b, Vec<F> c) {
+  HWY_INLINE static Vec<F> SumTriples(Vec<F> a, Vec<F> b, Vec<F> c) {
     const auto coordinate = [&](int k) HWY_ATTR {
       const auto lies_in = [&](int vector) HWY_ATTR {
         return hn::RebindMask(d, hn::Eq(Lanes([&](int i) { return (vector * L + i) % 3; }),
@@ -78,12 +92,21 @@ class Triples {
     return hn::Add(hn::Add(coordinate(0), coordinate(1)), coordinate(2));
   }
 
-  // Each row's value, at the row's elements in one of the three vectors.
-  HWY_INLINE static Vec<F> Spread(Vec<F> values, int vector) {
-    return Pick(values, [&](int i) { return (vector * L + i) / 3; });
+  HWY_INLINE static Vec<F> SumQuads(Vec<F> a, Vec<F> b, Vec<F> c, Vec<F> e) {
+    if constexpr (sizeof(F) == 4) {
+      // A row is a 128-bit block, within which shuffles are cheap. One more puts the sums in order.
+      const auto add = [](Vec<F> x, Vec<F> y) HWY_ATTR { return hn::PairwiseAdd128(d, x, y); };
+      constexpr int kBlocks = L / 4;
+      return Pick(add(add(a, b), add(c, e)),
+                  [](int row) { return row % kBlocks * 4 + row / kBlocks; });
+    } else {
+      const auto add = [](Vec<F> x, Vec<F> y) HWY_ATTR {
+        return hn::Add(hn::ConcatEven(d, y, x), hn::ConcatOdd(d, y, x));
+      };
+      return add(add(a, b), add(c, e));
+    }
   }
 
- private:
   // These fold to constants.
   template <class Value>
   HWY_INLINE static auto Lanes(Value value) {

@@ -18,13 +18,13 @@ namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T, bool kScaled, bool kHasChannelTerm>
-class NormalizationOp : public OpDefaults<T, 1, kHasChannelTerm> {
+class NormalizationOp : public OpDefaults<T, 1, kScaled, kHasChannelTerm> {
  public:
   using F = Compute<T>;
-  static constexpr bool kReadsChannels = kScaled;
+  using Scale = Vecs<F, kScaled>;
 
-  const F* ChannelOperand(const Tile& tile) const {
-    return shared_scale_ ? scale_ : scale_ + (kScaled ? tile.first_channel : 0);
+  std::array<const F*, 1> ChannelOperands(const Tile& tile) const {
+    return {kScaled && !shared_scale_ ? scale_ + tile.first_channel : scale_};
   }
 
  protected:
@@ -34,8 +34,8 @@ class NormalizationOp : public OpDefaults<T, 1, kHasChannelTerm> {
         scale_(scale),
         shared_scale_(args.shared_scale) {}
 
-  HWY_INLINE static Vec<F> Scaled(Vec<F> v, Vec<F> scale) {
-    return kScaled ? hn::Mul(v, scale) : v;
+  HWY_INLINE static Vec<F> Scaled(Vec<F> v, Scale scale) {
+    return kScaled ? hn::Mul(v, scale[0]) : v;
   }
 
   NormalizeRule<F> rule_;

@@ -19,6 +19,7 @@ class NormalizeOp : public NormalizationOp<T, kScaled, false> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
+  using Scale = typename Base::Scale;
   static constexpr int kSums = 1;
   static constexpr int kFactors = 1;
 
@@ -28,7 +29,7 @@ class NormalizeOp : public NormalizationOp<T, kScaled, false> {
   std::array<T*, 1> outputs() const { return {static_cast<T*>(args_.y)}; }
 
   template <class At>
-  HWY_INLINE Vecs<F, 1> Accumulate(At at, V, Vecs<F, 1> sums) const {
+  HWY_INLINE Vecs<F, 1> Accumulate(At at, Scale, V, Vecs<F, 1> sums) const {
     const V x = at.Load(x_);
     return {hn::MulAdd(x, x, sums[0])};
   }
@@ -53,7 +54,7 @@ class NormalizeOp : public NormalizationOp<T, kScaled, false> {
   }
 
   template <class At>
-  HWY_INLINE Vecs<F, 1> Evaluate(At at, V scale, Vecs<F, 1> inverse) const {
+  HWY_INLINE Vecs<F, 1> Evaluate(At at, Scale scale, Vecs<F, 1> inverse) const {
     return {Base::Scaled(hn::Mul(at.Load(x_), inverse[0]), scale)};
   }
 

@@ -20,6 +20,7 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled, kScaled> {
  public:
   using F = Compute<T>;
   using V = Vec<F>;
+  using Scale = typename Base::Scale;
   static constexpr int kSums = 3;
   static constexpr int kFactors = 2;
   static constexpr bool kOptionalOutputs = kScaled;
@@ -30,11 +31,11 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled, kScaled> {
   std::array<const T*, 2> inputs() const { return {x_, dy_}; }
   std::array<T*, 1> outputs() const { return {static_cast<T*>(args_.dx)}; }
   ChannelOutput channel_output() const {
-    return {args_.dscale, ComputeType(args_.dtype), args_.shared_scale};
+    return {{args_.dscale}, ComputeType(args_.dtype), args_.shared_scale};
   }
 
   template <class At>
-  HWY_INLINE Vecs<F, 3> Accumulate(At at, V scale, Vecs<F, 3> sums) const {
+  HWY_INLINE Vecs<F, 3> Accumulate(At at, Scale scale, V, Vecs<F, 3> sums) const {
     const V x = at.Load(x_), g = Base::Scaled(at.Load(dy_), scale);
     return {hn::MulAdd(x, x, sums[0]), hn::MulAdd(g, x, sums[1]), hn::Add(hn::Abs(g), sums[2])};
   }
@@ -59,7 +60,7 @@ class NormalizeGradOp : public NormalizationOp<T, kScaled, kScaled> {
   }
 
   template <class At>
-  HWY_INLINE typename Base::Result Evaluate(At at, V scale, const Vecs<F, 2>& factors) const {
+  HWY_INLINE typename Base::Result Evaluate(At at, Scale scale, const Vecs<F, 2>& factors) const {
     const V x = at.Load(x_), dy = at.Load(dy_), inverse = factors[0], projection = factors[1];
     const V dx = hn::Mul(hn::NegMulAdd(x, projection, Base::Scaled(dy, scale)), inverse);
     if constexpr (kScaled) {

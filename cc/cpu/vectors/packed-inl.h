@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <numeric>
 
 #include "cc/cpu/vectors/fold-inl.h"
 #include "cc/cpu/vectors/planes.h"
@@ -22,10 +23,13 @@ namespace {
 template <class Op>
 class Packed {
   using F = typename Op::F;
+  using Sums = Vecs<F, Op::kSums>;
+  using Terms = typename Op::Terms;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
   static constexpr int64_t kStride = kPackedElements + kFoldPadding;
-  static constexpr int kPlanes = std::max(Op::kSums, Op::kFactors + 1);
+  static constexpr int kPlanes =
+      std::max(Op::kSums + Op::kPivots, Op::kFactors + Op::kChannelTerms);
 
  public:
   Packed(const Op& op, const Plan& plan)
@@ -39,19 +43,21 @@ class Packed {
     assert(inner_ < kMinRun && chunk_ * inner_ <= kPackedElements);
   }
 
-  HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) {
+  HWY_INLINE void Reduce(const Op op, const Tile tile, const F* pivots, Planes<F> sums) {
     const Tensors<Op> tensors = tensors_;
-    if (HasTriples(tile)) return ReduceTriples(op, tile, sums);
+    if (HasShortRows(tile, 3)) return ReduceShortRows<3>(op, tile, pivots, sums);
+    if (HasShortRows(tile, 4)) return ReduceShortRows<4>(op, tile, pivots, sums);
     const Planes<F> terms{planes_, kStride};
+    F* const spread_pivots = terms[Op::kSums];
+    if constexpr (Op::kPivots) SpreadOverVectors(pivots, tile, spread_pivots);
     double totals[Op::kSums][kMinRun];
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
       const int64_t channels = std::min(chunk_, tile.channels - first);
-      const F* operand = SpreadOperand(op, tile, first, channels);
+      SpreadOperands(op, tile, first, channels);
       const int64_t offset = tile.offset + first * inner_, count = tile.slabs * channels * inner_;
       const auto take_terms = [&](auto at, int64_t i) HWY_ATTR {
-        const auto term = op.Accumulate(at, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
-        HWY_UNROLL(4)
-        for (int k = 0; k < Op::kSums; ++k) Store(term[k], terms[k] + i);
+        const Vec<F> pivot = Op::kPivots ? Load(spread_pivots + i) : hn::Zero(d);
+        StorePlanes(op.Accumulate(at, ChannelAt(i), pivot, Sums::Zero()), terms, i);
       };
       int64_t done = 0;
       for (; done + 4 * L <= count; done += 4 * L) {
@@ -75,122 +81,139 @@ class Packed {
     }
   }
 
-  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) {
+  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors,
+                           Planes<F> channel_sums) {
     const Tensors<Op> tensors = tensors_;
-    if (HasTriples(tile)) return WriteTriples(op, tile, factors, channel_sums);
+    if (HasShortRows(tile, 3)) return WriteShortRows<3>(op, tile, factors, channel_sums);
+    if (HasShortRows(tile, 4)) return WriteShortRows<4>(op, tile, factors, channel_sums);
     const Planes<F> spread{planes_, kStride};
-    for (int k = 0; k < Op::kFactors; ++k) {
-      if (inner_ == 1) {
-        fill_runs_(factors[k], tile.slabs, spread[k]);
-      } else {
-        RepeatRuns(factors[k], tile.slabs, std::min(chunk_, tile.channels), inner_, spread[k]);
-      }
-    }
-    F* const terms = spread[Op::kFactors];
-    const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
+    for (int k = 0; k < Op::kFactors; ++k) SpreadOverVectors(factors[k], tile, spread[k]);
+    const Planes<F> terms{spread[Op::kFactors], kStride};
     const int64_t ahead = tile.slabs * std::min(chunk_, tile.channels) * inner_;
 
     for (int64_t first = 0; first < tile.channels; first += chunk_) {
       const int64_t channels = std::min(chunk_, tile.channels - first);
-      const F* operand = SpreadOperand(op, tile, first, channels);
+      SpreadOperands(op, tile, first, channels);
       const int64_t offset = tile.offset + first * inner_, count = tile.slabs * channels * inner_;
       const auto evaluate = [&](auto at, int64_t i) HWY_ATTR {
-        return op.Evaluate(at, Operand(operand, i), LoadPlanes<Op::kFactors>(spread, i));
+        return op.Evaluate(at, ChannelAt(i), LoadPlanes<Op::kFactors>(spread, i));
       };
-      const auto keep_term = [&](int64_t i, Vec<F> term) HWY_ATTR {
-        if (Op::kSumsChannels) Store(term, terms + i);
-      };
+      const auto keep_terms = [&](int64_t i, const Terms& found)
+                                  HWY_ATTR { StorePlanes(found, terms, i); };
       const int64_t whole = count - count % L;
       tensors.WriteRun(
           offset, whole, ahead, [&](int64_t i) HWY_ATTR { return evaluate(Whole{offset + i}, i); },
-          keep_term);
+          keep_terms);
       if (whole < count) {
         const Partial rest{offset + whole, count - whole};
         const auto result = evaluate(rest, whole);
         tensors.Store(rest, result);
-        keep_term(whole, result[result.kSize - 1]);
+        keep_terms(whole, TermsOf<Op>(result));
       }
-      if (sums_channels) AddChannelTerms(terms, tile.slabs, channels, channel_sums + first);
+      AddChannelTerms(terms, tile.slabs, channels, channel_sums, first);
     }
     return 1;
   }
 
  private:
-  // All tiles of rows of three do, but for a ragged last one.
-  bool HasTriples(const Tile& tile) const {
-    return inner_ == 1 && axis_ == 3 && tile.slabs % (2 * L) == 0;
+  // All tiles of rows of that length do, but for a ragged last one.
+  bool HasShortRows(const Tile& tile, int length) const {
+    return inner_ == 1 && axis_ == length && tile.slabs % (2 * L) == 0;
   }
 
-  HWY_INLINE void ReduceTriples(const Op op, const Tile tile, Planes<F> sums) {
+  template <int kLength>
+  HWY_INLINE void ReduceShortRows(const Op op, const Tile tile, const F* pivots, Planes<F> sums) {
+    using Fold = ShortRows<F, kLength>;
     const Tensors<Op> tensors = tensors_;
-    const F* operand = SpreadOperand(op, tile, 0, 3);
+    SpreadOperands(op, tile, 0, kLength);
     for (int64_t row = 0; row < tile.slabs; row += L) {
-      const int64_t offset = tile.offset + 3 * row;
-      tensors.PrefetchInputs(offset + 3 * tile.slabs);
-      const auto terms = [&](int64_t i) HWY_ATTR {
-        return op.Accumulate(Whole{offset + i}, Operand(operand, i), Vecs<F, Op::kSums>::Zero());
-      };
-      const auto a = terms(0), b = terms(L), c = terms(2 * L);
+      const int64_t offset = tile.offset + kLength * row;
+      tensors.PrefetchInputs(offset + kLength * tile.slabs);
+      Sums terms[kLength];
       HWY_UNROLL(4)
-      for (int k = 0; k < Op::kSums; ++k) Store(Triples<F>::Sum(a[k], b[k], c[k]), sums[k] + row);
+      for (int v = 0; v < kLength; ++v) {
+        const Vec<F> pivot = Op::kPivots ? Fold::Spread(Load(pivots + row), v) : hn::Zero(d);
+        terms[v] = op.Accumulate(Whole{offset + v * L}, ChannelAt(v * L), pivot, Sums::Zero());
+      }
+      HWY_UNROLL(4)
+      for (int k = 0; k < Op::kSums; ++k) {
+        const auto plane = Vecs<F, kLength>::Of([&](int v) HWY_ATTR { return terms[v][k]; });
+        Store(Fold::Sum(plane), sums[k] + row);
+      }
     }
   }
 
-  HWY_INLINE int64_t WriteTriples(const Op op, const Tile tile, Planes<F> factors,
-                                  F* channel_sums) {
+  template <int kLength>
+  HWY_INLINE int64_t WriteShortRows(const Op op, const Tile tile, Planes<F> factors,
+                                    Planes<F> channel_sums) {
+    // Vectors are stored in pairs, so an odd length takes twice the rows at a time.
+    constexpr int kVectors = std::lcm(kLength, 2);
     const Tensors<Op> tensors = tensors_;
-    const F* operand = SpreadOperand(op, tile, 0, 3);
-    auto terms = Vecs<F, 3>::Zero();
-    // Six vectors at a time, since they are stored in pairs.
-    for (int64_t row = 0; row < tile.slabs; row += 2 * L) {
-      const int64_t offset = tile.offset + 3 * row;
+    SpreadOperands(op, tile, 0, kLength);
+    Terms terms[kLength];
+    HWY_UNROLL(4)
+    for (Terms& sum : terms) sum = Terms::Zero();
+    for (int64_t row = 0; row < tile.slabs; row += kVectors / kLength * L) {
+      const int64_t offset = tile.offset + kLength * row;
       const auto evaluate = [&](int v) HWY_ATTR {
-        auto spread = LoadPlanes<Op::kFactors>(factors, row + v / 3 * L);
-        HWY_UNROLL(12)
-        for (int k = 0; k < Op::kFactors; ++k) spread[k] = Triples<F>::Spread(spread[k], v % 3);
-        const auto result = op.Evaluate(Whole{offset + v * L}, Operand(operand, v % 3 * L), spread);
-        if (Op::kSumsChannels) terms[v % 3] = hn::Add(terms[v % 3], result[result.kSize - 1]);
+        const int phase = v % kLength;
+        const auto spread = Vecs<F, Op::kFactors>::Of([&](int k) HWY_ATTR {
+          return ShortRows<F, kLength>::Spread(Load(factors[k] + row + v / kLength * L), phase);
+        });
+        const auto result = op.Evaluate(Whole{offset + v * L}, ChannelAt(phase * L), spread);
+        terms[phase] = terms[phase] + TermsOf<Op>(result);
         return result;
       };
       HWY_UNROLL(3)
-      for (int v = 0; v < 6; v += 2) {
-        if (v != 2) tensors.PrefetchOutputs(offset + v * L + 3 * tile.slabs);
+      for (int v = 0; v < kVectors; v += 2) {
+        if (v != 2) tensors.PrefetchOutputs(offset + v * L + kLength * tile.slabs);
         const auto first = evaluate(v), second = evaluate(v + 1);
         tensors.Store(offset + v * L, first, second);
       }
     }
-    if (Op::kSumsChannels && channel_sums != nullptr) {
-      HWY_UNROLL(3)
-      for (int v = 0; v < 3; ++v) Store(terms[v], planes_ + v * L);
-      AddChannelTerms(planes_, L, 3, channel_sums);
-    }
+    const Planes<F> stored_terms{planes_, kStride};
+    HWY_UNROLL(4)
+    for (int v = 0; v < kLength; ++v) StorePlanes(terms[v], stored_terms, v * L);
+    AddChannelTerms(stored_terms, L, kLength, channel_sums, 0);
     return 1;
   }
 
-  // The op's channel operand, with a value for each element of the chunk.
-  const F* SpreadOperand(const Op& op, const Tile& tile, int64_t first, int64_t channels) {
-    if constexpr (Op::kReadsChannels) {
-      const auto* source = op.ChannelOperand(tile) + first;
-      if (source != operand_source_ || tile.slabs * channels > operand_channels_) {
-        F* const one_slab = tile.slabs == 1 ? operand_ : slab_;
-        Convert(source, channels, inner_ == 1 ? one_slab : spare_);
+  // Gives each element of a chunk the value of its vector.
+  void SpreadOverVectors(const F* values, const Tile& tile, F* to) const {
+    if (inner_ == 1) return fill_runs_(values, tile.slabs, to);
+    RepeatRuns(values, tile.slabs, std::min(chunk_, tile.channels), inner_, to);
+  }
+
+  // Gives each element of a chunk the operands of its channel, for ChannelAt.
+  void SpreadOperands(const Op& op, const Tile& tile, int64_t first, int64_t channels) {
+    if constexpr (Op::kChannelOperands > 0) {
+      const auto sources = op.ChannelOperands(tile);
+      const bool are_spread =
+          sources[0] + first == operand_source_ && tile.slabs * channels <= operand_channels_;
+      if (are_spread) return;
+      for (int k = 0; k < Op::kChannelOperands; ++k) {
+        F* const one_slab = tile.slabs == 1 ? operands_[k] : slab_;
+        Convert(sources[k] + first, channels, inner_ == 1 ? one_slab : spare_);
         if (inner_ > 1) fill_runs_(spare_, channels, one_slab);
-        if (tile.slabs > 1) RepeatRuns(one_slab, 1, tile.slabs, channels * inner_, operand_);
-        operand_source_ = source;
-        operand_channels_ = tile.slabs * channels;
+        if (tile.slabs > 1) RepeatRuns(one_slab, 1, tile.slabs, channels * inner_, operands_[k]);
       }
+      operand_source_ = sources[0] + first;
+      operand_channels_ = tile.slabs * channels;
     }
-    return operand_;
   }
 
-  HWY_INLINE static Vec<F> Operand(const F* operand, int64_t i) {
-    return Op::kReadsChannels ? Load(operand + i) : hn::Zero(d);
+  HWY_INLINE auto ChannelAt(int64_t i) const {
+    return Op::Channel::Of([&](int k) HWY_ATTR { return Load(operands_[k] + i); });
   }
 
-  void AddChannelTerms(F* terms, int64_t slabs, int64_t channels, F* channel_sums) {
-    SumAcrossRuns(terms, 1, slabs, channels * inner_, spare_, slab_);
-    SumRuns(slab_, channels, inner_, spare_);
-    for (int64_t c = 0; c < channels; ++c) channel_sums[c] += spare_[c];
+  void AddChannelTerms(Planes<F> terms, int64_t slabs, int64_t channels, Planes<F> channel_sums,
+                       int64_t first) {
+    if (channel_sums.data == nullptr) return;
+    for (int k = 0; k < Op::kChannelTerms; ++k) {
+      SumAcrossRuns(terms[k], 1, slabs, channels * inner_, spare_, slab_);
+      SumRuns(slab_, channels, inner_, spare_);
+      for (int64_t c = 0; c < channels; ++c) channel_sums[k][first + c] += spare_[c];
+    }
   }
 
   const Tensors<Op> tensors_;
@@ -199,7 +222,7 @@ class Packed {
   const void* operand_source_ = nullptr;
   int64_t operand_channels_ = 0;
   HWY_ALIGN F planes_[kPlanes * kStride];
-  HWY_ALIGN F operand_[kStride];
+  HWY_ALIGN F operands_[Op::Channel::kSize][kStride];
   HWY_ALIGN F slab_[kStride];
   HWY_ALIGN F spare_[kStride];
 };

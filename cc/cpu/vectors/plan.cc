@@ -1,5 +1,7 @@
 #include "cc/cpu/vectors/plan.h"
 
+#include "cc/cpu/base/thread_pool.h"
+
 namespace normops::cpu {
 namespace {
 
@@ -9,39 +11,36 @@ constexpr int64_t kMinColumnTiles = 4;
 constexpr int64_t kMinColumnRunBytes = 512;
 // A longer axis has enough segments to occupy the threads by itself.
 constexpr int64_t kTallAxis = 4096;
-// Enough work to be worth a task, and to be worth waking a thread.
+// Enough work to be worth a task.
 constexpr int64_t kTaskElements = 16 << 10;
-constexpr int64_t kThreadElements = 32 << 10;
 constexpr int64_t kMaxGroups = 256;
 // Each group keeps its own sums over vectors: this holds them to a small part of the input.
 constexpr int64_t kMinSummedVectors = 64;
 
-int64_t ColumnLimit(Extents extents, int64_t element_bytes) {
+int64_t ColumnLimit(Extents extents, Plan::Work work) {
   const int64_t widest = kMaxTileColumns - kMaxLanes;
-  if (extents.axis > kTallAxis) return widest;
-  return std::clamp(extents.vectors() / kMinColumnTiles, kMinColumnRunBytes / element_bytes,
+  if (extents.axis > kTallAxis || work.one_pass) return widest;
+  return std::clamp(extents.vectors() / kMinColumnTiles, kMinColumnRunBytes / work.element_bytes,
                     widest);
 }
 
 }  // namespace
 
-Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_threads)
-    : extents(extents) {
+Plan::Plan(Extents extents, Work work, int pool_threads) : extents(extents) {
   assert(extents.size() > 0 && pool_threads > 0);
   const int64_t run = extents.inner == 1 ? extents.axis : extents.inner;
   layout = run < kMinRun ? Layout::kPacked : extents.inner == 1 ? Layout::kRows : Layout::kColumns;
 
-  const int64_t column_limit =
-      layout == Layout::kColumns ? ColumnLimit(extents, element_bytes) : kMinRun;
+  const int64_t column_limit = layout == Layout::kColumns ? ColumnLimit(extents, work) : kMinRun;
   columns_ = Partition(extents.inner, column_limit, kMaxLanes);
   const int64_t width = columns_.max_size();
   // A segment leaves up to three partial sums for each column. These lengths keep them under 5 %.
-  const int64_t least_limit = element_bytes == 2 ? 256 : 128;
+  const int64_t least_limit = work.element_bytes == 2 ? 256 : 128;
   segments =
       Partition(extents.axis, std::max((kMaxSegment - kMaxLanes) / width, least_limit), kMaxLanes);
 
   const int64_t capacity =
-      layout == Layout::kPacked ? kPackedElements : kRowTileBytes / element_bytes;
+      layout == Layout::kPacked ? kPackedElements : kRowTileBytes / work.element_bytes;
   tile_slabs_ = columns_.parts() > 1
                     ? 1
                     : std::clamp<int64_t>(capacity / extents.slab(), 1, kMaxTileVectors / width);
@@ -51,14 +50,15 @@ Plan::Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_
   tiles = CeilDiv(extents.outer, tile_slabs_) * columns_.parts();
 
   int64_t group_count = std::min(extents.size() / kTaskElements, kMaxGroups);
-  if (sums_channels) group_count = std::min(group_count, extents.vectors() / kMinSummedVectors);
+  if (work.sums_channels)
+    group_count = std::min(group_count, extents.vectors() / kMinSummedVectors);
   groups = Partition(tiles, CeilDiv(tiles, std::max<int64_t>(group_count, 1)), 1);
 
-  threads = std::clamp<int64_t>(extents.size() / kThreadElements, 1, pool_threads);
+  threads = ThreadsForElements(extents.size(), pool_threads);
   const bool uneven = groups.parts() < 2 * threads && groups.parts() % threads != 0;
   // A task holds sums for all of its channels, which would rival an input of few long vectors.
   const bool bulky_sums =
-      sums_channels && extents.vectors() < 4 * kMinSummedVectors && extents.axis > kMaxSegment;
+      work.sums_channels && extents.vectors() < 4 * kMinSummedVectors && extents.axis > kMaxSegment;
   split = segments.parts() > 1 && (uneven || bulky_sums);
 }
 

@@ -36,7 +36,14 @@ struct Tile {
 // `split` depend on the pool, and they change who computes a sum, never its bits.
 class Plan {
  public:
-  Plan(Extents extents, int64_t element_bytes, bool sums_channels, int pool_threads);
+  // What the op does with a tile.
+  struct Work {
+    int64_t element_bytes;
+    bool sums_channels;
+    bool one_pass;  // it only reduces or only writes, so a tile need not stay in cache
+  };
+
+  Plan(Extents extents, Work work, int pool_threads);
 
   Tile At(int64_t tile, int64_t segment) const {
     assert(0 <= tile && tile < tiles && 0 <= segment && segment < segments.parts());

@@ -21,6 +21,7 @@ template <class Op>
 class Rows {
   using F = typename Op::F;
   using Sums = Vecs<F, Op::kSums>;
+  using Terms = typename Op::Terms;
   static constexpr Tag<F> d{};
   static constexpr int64_t L = kLanes<F>;
   // Independent chains hide the latency of an addition; short ones bound the rounding error.
@@ -33,23 +34,22 @@ class Rows {
     assert(plan.extents.inner == 1 && plan.segments.size(0) >= L);
   }
 
-  HWY_INLINE void Reduce(const Op op, const Tile tile, Planes<F> sums) const {
+  HWY_INLINE void Reduce(const Op op, const Tile tile, const F* pivots, Planes<F> sums) const {
     const Tensors<Op> tensors = tensors_;
-    const auto* operand = op.ChannelOperand(tile);
+    const auto operands = op.ChannelOperands(tile);
     const int64_t whole = tile.channels - tile.channels % L, ahead = Ahead(tile);
     const auto fresh = FreshLanes(tile);
 
     for (int64_t row = 0, offset = tile.offset; row < tile.slabs; ++row, offset += stride_) {
+      const Vec<F> pivot = Op::kPivots ? hn::Set(d, pivots[row]) : hn::Zero(d);
       const auto add = [&](int64_t c, Sums to) HWY_ATTR {
-        return op.Accumulate(Whole{offset + c}, Operand(operand, c), to);
+        return op.Accumulate(Whole{offset + c}, ChannelAt(operands, c), pivot, to);
       };
       const auto sum_block = [&](int64_t c, int64_t end) HWY_ATTR {
         // Named one by one: GCC keeps an array of them in memory.
         Sums first = Sums::Zero(), second = first, third = first, fourth = first;
         if (end == whole && whole < tile.channels) {
-          const Sums last = add(tile.channels - L, Sums::Zero());
-          HWY_UNROLL(4)
-          for (int k = 0; k < Op::kSums; ++k) second[k] = hn::IfThenElseZero(fresh, last[k]);
+          second = add(tile.channels - L, Sums::Zero()).Where(fresh);
         }
         for (; c + 4 * L <= end; c += 4 * L) {
           tensors.PrefetchInputs(offset + c + ahead);
@@ -64,12 +64,7 @@ class Rows {
           }
         }
         for (; c < end; c += L) first = add(c, first);
-        HWY_UNROLL(4)
-        for (int k = 0; k < Op::kSums; ++k) {
-          first[k] = hn::Add(first[k], second[k]);
-          if (kChains == 4) first[k] = hn::Add(first[k], hn::Add(third[k], fourth[k]));
-        }
-        return first;
+        return kChains == 4 ? (first + second) + (third + fourth) : first + second;
       };
       if (whole <= kBlock) {
         const Sums lanes = sum_block(0, whole);
@@ -90,27 +85,26 @@ class Rows {
     }
   }
 
-  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors, F* channel_sums) const {
+  HWY_INLINE int64_t Write(const Op op, const Tile tile, Planes<F> factors,
+                           Planes<F> channel_sums) const {
     const Tensors<Op> tensors = tensors_;
-    const auto* operand = op.ChannelOperand(tile);
+    const auto operands = op.ChannelOperands(tile);
     const int64_t last = tile.channels - L, ahead = Ahead(tile);
-    const bool sums_channels = Op::kSumsChannels && channel_sums != nullptr;
-    Vec<F> last_terms = hn::Zero(d);
+    const auto add_terms = [&](int64_t c, const Terms& terms) HWY_ATTR {
+      if (channel_sums.data == nullptr) return;
+      StorePlanes(LoadPlanes<Op::kChannelTerms>(channel_sums, c) + terms, channel_sums, c);
+    };
+    Terms last_terms = Terms::Zero();
 
     for (int64_t row = 0, offset = tile.offset; row < tile.slabs; ++row, offset += stride_) {
-      Vecs<F, Op::kFactors> factor;
-      HWY_UNROLL(12)
-      for (int k = 0; k < Op::kFactors; ++k) factor[k] = hn::Set(d, factors[k][row]);
-      const Vec<F> terms = tensors.WriteRun(
-          offset, tile.channels, ahead,
-          [&](int64_t c)
-              HWY_ATTR { return op.Evaluate(Whole{offset + c}, Operand(operand, c), factor); },
-          [&](int64_t c, Vec<F> term) HWY_ATTR {
-            if (sums_channels) AddTo(channel_sums + c, term);
-          });
-      last_terms = hn::Add(last_terms, terms);
+      const auto factor =
+          Vecs<F, Op::kFactors>::Of([&](int k) HWY_ATTR { return hn::Set(d, factors[k][row]); });
+      const auto evaluate = [&](int64_t c) HWY_ATTR {
+        return op.Evaluate(Whole{offset + c}, ChannelAt(operands, c), factor);
+      };
+      last_terms = last_terms + tensors.WriteRun(offset, tile.channels, ahead, evaluate, add_terms);
     }
-    if (sums_channels) AddTo(channel_sums + last, hn::IfThenElseZero(FreshLanes(tile), last_terms));
+    add_terms(last, last_terms.Where(FreshLanes(tile)));
     return tile.slabs;
   }
 
@@ -125,9 +119,9 @@ class Rows {
     return hn::Not(hn::FirstN(d, L - tile.channels % L));
   }
 
-  template <class T>
-  HWY_INLINE static Vec<F> Operand(const T* operand, int64_t channel) {
-    return Op::kReadsChannels ? Load(operand + channel) : hn::Zero(d);
+  template <class Operands>
+  HWY_INLINE static auto ChannelAt(const Operands& operands, int64_t channel) {
+    return Op::Channel::Of([&](int k) HWY_ATTR { return Load(operands[k] + channel); });
   }
 
   Tensors<Op> tensors_;

@@ -20,10 +20,18 @@ namespace {
 
 template <int kCount, class F>
 HWY_INLINE Vecs<F, kCount> LoadPlanes(Planes<F> planes, int64_t i) {
-  auto values = Vecs<F, kCount>::Zero();
-  HWY_UNROLL(12)
-  for (int k = 0; k < kCount; ++k) values[k] = Load(planes[k] + i);
-  return values;
+  return Vecs<F, kCount>::Of([&](int k) HWY_ATTR { return Load(planes[k] + i); });
+}
+
+template <int kCount, class F>
+HWY_INLINE void StorePlanes(const Vecs<F, kCount>& values, Planes<F> planes, int64_t i) {
+  HWY_UNROLL(4)
+  for (int k = 0; k < kCount; ++k) Store(values[k], planes[k] + i);
+}
+
+template <class Op>
+HWY_INLINE typename Op::Terms TermsOf(const typename Op::Result& result) {
+  return Op::Terms::Of([&](int k) HWY_ATTR { return result[Op::kOutputs + k]; });
 }
 
 template <class Op>
@@ -66,20 +74,19 @@ class Tensors {
   }
 
   // Stores evaluate(i) for `count` elements from `offset` on, in whole SIMD vectors, and
-  // calls add_term(i, its channel term). A ragged run ends with a vector that overlaps the one
-  // before, whose term is returned instead; other runs return zero.
-  template <class Evaluate, class AddTerm>
+  // calls add_terms(i, its channel terms). A ragged run ends with a vector that overlaps the one
+  // before, whose terms are returned instead; other runs return zeros.
+  template <class Evaluate, class AddTerms>
   HWY_INLINE auto WriteRun(int64_t offset, int64_t count, int64_t ahead, Evaluate evaluate,
-                           AddTerm add_term) const {
-    constexpr int kTerm = Result::kSize - 1;
+                           AddTerms add_terms) const {
     const bool ragged = count % L != 0;
     // Evaluated first, because the output may be the input.
     const Result last = ragged ? evaluate(count - L) : Result::Zero();
     const auto write_two = [&](int64_t i) HWY_ATTR {
       const Result first = evaluate(i), second = evaluate(i + L);
       Store(offset + i, first, second);
-      add_term(i, first[kTerm]);
-      add_term(i + L, second[kTerm]);
+      add_terms(i, TermsOf<Op>(first));
+      add_terms(i + L, TermsOf<Op>(second));
     };
     int64_t i = 0;
     for (; i + 4 * L <= count; i += 4 * L) {
@@ -90,10 +97,10 @@ class Tensors {
     for (; i + L <= count; i += L) {
       const Result result = evaluate(i);
       Store(Whole{offset + i}, result);
-      add_term(i, result[kTerm]);
+      add_terms(i, TermsOf<Op>(result));
     }
     if (ragged) Store(Whole{offset + count - L}, last);
-    return last[kTerm];
+    return TermsOf<Op>(last);
   }
 
   HWY_INLINE void Store(Partial at, const Result& result) const {

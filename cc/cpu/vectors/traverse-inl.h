@@ -20,29 +20,34 @@ namespace {
 
 // An op is a small copyable policy over storage type T. Each tile goes through
 //
-//   Accumulate(at, channel, sums) -> sums            on all elements, for kSums sums a vector;
-//   Prepare(tile, sums, factors) -> OutlierWriter    once, for kFactors factors a vector;
-//   Evaluate(at, channel, factors) -> Result         on all elements.
+//   ChoosePivots(tile, pivots)                        once, if it has kPivots: the first factor;
+//   Accumulate(at, channel, pivot, sums) -> sums      on all elements, for kSums sums a vector;
+//   Prepare(tile, sums, factors) -> OutlierWriter     once, for kFactors factors a vector;
+//   Evaluate(at, channel, factors) -> Result          on all elements.
 //
 // `at` loads a SIMD vector of any full-size tensor, chiefly of inputs(), and `channel` holds the
-// matching values of ChannelOperand(tile). A Result has a vector for each of outputs(). With
-// kSumsChannels one more follows: a term that is summed over vectors, into channel_output().
-// An op derives from this class and replaces what it uses.
-template <class T, int kOutputCount, bool kHasChannelTerm = false>
+// matching values of each of ChannelOperands(tile). A Result has a vector for each of outputs(),
+// and then the channel terms, which are summed over vectors into channel_output(). An op derives
+// from this class and replaces what it uses.
+template <class T, int kOutputCount, int kOperandCount = 0, int kTermCount = 0>
 struct OpDefaults {
   using Stored = T;
   using F = Compute<T>;
-  using Result = Vecs<F, kOutputCount + kHasChannelTerm>;
+  using Channel = Vecs<F, kOperandCount>;
+  using Terms = Vecs<F, kTermCount>;
+  using Result = Vecs<F, kOutputCount + kTermCount>;
 
   static constexpr int kOutputs = kOutputCount;
+  static constexpr int kChannelOperands = kOperandCount;
+  static constexpr int kChannelTerms = kTermCount;
   static constexpr bool kOptionalOutputs = false;  // whether one may be null
-  static constexpr bool kSumsChannels = kHasChannelTerm;
+  static constexpr bool kPivots = false;
+  static constexpr bool kOnePass = false;     // see Plan::Work
   static constexpr int64_t kChainLength = 8;  // terms added one after another in F
   static constexpr bool kStrided = true;      // whether `inner` can exceed 1
-  static constexpr bool kReadsChannels = false;
 
   bool writes() const { return true; }
-  const F* ChannelOperand(const Tile&) const { return nullptr; }
+  std::array<const F*, 1> ChannelOperands(const Tile&) const { return {}; }
   ChannelOutput channel_output() const { return {}; }
 };
 
@@ -54,14 +59,19 @@ class Worker final : public TileWorker<typename Op::F> {
   Worker(const Op& op, const Plan& plan) : op_(op), traversal_(op, plan) {}
   ~Worker() override { hwy::FlushStream(); }
 
-  HWY_FLATTEN void Reduce(const Tile& segment, Planes<F> sums) override {
-    if constexpr (Op::kSums > 0) traversal_.Reduce(op_, segment, sums);
+  void ChoosePivots([[maybe_unused]] const Tile& tile, [[maybe_unused]] F* pivots) override {
+    if constexpr (Op::kPivots) op_.ChoosePivots(tile, pivots);
+  }
+  HWY_FLATTEN void Reduce(const Tile& segment, const F* pivots, Planes<F> sums) override {
+    if constexpr (Op::kSums > 0) traversal_.Reduce(op_, segment, pivots, sums);
   }
   OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) override {
     return op_.Prepare(tile, sums, factors);
   }
-  HWY_FLATTEN int64_t Write(const Tile& segment, Planes<F> factors, F* channel_sums) override {
-    return traversal_.Write(op_, segment, factors, channel_sums);
+  HWY_FLATTEN int64_t Write(const Tile& segment, Planes<F> factors,
+                            Planes<F> channel_sums) override {
+    if constexpr (Op::kOutputs > 0) return traversal_.Write(op_, segment, factors, channel_sums);
+    return 0;
   }
 
  private:
@@ -73,7 +83,8 @@ class Worker final : public TileWorker<typename Op::F> {
 template <class T, class Op>
 void Traverse(const Op& op, Extents extents, const ThreadPool& pool) {
   using F = typename Op::F;
-  const Plan plan(extents, sizeof(T), op.channel_output().data != nullptr, pool.threads);
+  const Plan::Work work{sizeof(T), op.channel_output().wanted(), Op::kOnePass};
+  const Plan plan(extents, work, pool.threads);
   const auto make_worker = [&]() HWY_ATTR -> std::unique_ptr<TileWorker<F>> {
     using Pointer = std::unique_ptr<TileWorker<F>>;
     if constexpr (Op::kStrided) {
@@ -82,7 +93,9 @@ void Traverse(const Op& op, Extents extents, const ThreadPool& pool) {
     if (plan.layout == Layout::kRows) return Pointer(new Worker<Op, Rows>(op, plan));
     return Pointer(new Worker<Op, Packed>(op, plan));
   };
-  Drive<F>({Op::kSums, Op::kFactors, op.writes(), op.channel_output(), make_worker}, plan, pool);
+  const Job<F> job{Op::kSums,   Op::kFactors,        Op::kChannelTerms, Op::kPivots,
+                   op.writes(), op.channel_output(), make_worker};
+  Drive(job, plan, pool);
 }
 
 }  // namespace

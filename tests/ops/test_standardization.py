@@ -1,0 +1,184 @@
+"""layer_norm, rms_norm and group_norm. tests/cpu has the kernels' regimes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import check_group_norm, check_layer_norm, check_rms_norm, eagerly, with_gradients
+from op_table import custom_ops
+from reference import DTYPES, normal, with_hard_moments
+
+import tf_normops
+from tf_normops import group_norm, layer_norm, rms_norm
+
+every_function = pytest.mark.parametrize(
+    "function", [layer_norm, rms_norm, lambda x, **options: group_norm(x, 1, **options)]
+)
+every_device = pytest.mark.parametrize("device", ["CPU", "GPU"])
+
+
+def compiled(function):
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def with_unknown_ranks(step):
+    def run(*inputs):
+        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(None, item.dtype), inputs)
+        return tf.function(step, specs, autograph=False)(*inputs)
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("axes", [[-1], [0], [1, 2], [3, 1], [0, 1, 2, 3]], ids=str)
+def test_any_axes(axes, dtype, form):
+    x = normal((3, 4, 5, 6), dtype) + 3
+    check_layer_norm(x, dtype, axes)
+    check_rms_norm(x, dtype, axes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("groups", "axis"), [(3, -1), (-1, -1), (1, 1), (2, 1), (5, -2)])
+def test_any_groups(groups, axis, dtype, form):
+    check_group_norm(normal((3, 4, 5, 6), dtype) + 3, dtype, groups, axis)
+
+
+@every_device
+def test_unknown_ranks(device):
+    x = normal((3, 4, 5, 6), "float32")
+    with tf_normops.for_device(device):
+        for axes in ([1], [-3, -2], [1, -1]):
+            check_layer_norm(x, "float32", axes, run=with_unknown_ranks)
+        for axis in (1, -1):
+            check_group_norm(x, "float32", 2, axis, run=with_unknown_ranks)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty_tensors(shape, form):
+    x = np.zeros(shape)
+    check_layer_norm(x, "float32")
+    check_rms_norm(x, "float32")
+    check_group_norm(x, "float32", 2)
+
+
+@every_device
+@pytest.mark.parametrize("run", [eagerly, compiled])
+def test_large_means_constants_and_spikes(device, run):
+    x = with_hard_moments(normal((4, 768), "float32"), "float32")
+    with tf_normops.for_device(device):
+        check_layer_norm(x, "float32", epsilon=1e-12, run=run)
+        check_group_norm(x.reshape(4, 96, 8), "float32", 2, epsilon=1e-12, run=run)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.112, 0.12])
+def test_a_pivot_on_either_side_of_the_furthest_that_is_trusted(share):
+    """Two values make every rounding error of a sum fall the same way."""
+    length = 4096
+    near_probes = np.abs(np.arange(length)[:, None] / length - [0.29, 0.54]).min(1) < share / 4
+    x = np.where(near_probes, np.random.default_rng(0).uniform(1, 9, (200, 1)), 0.1)
+    check_layer_norm(x, "float32", epsilon=0.0)
+    check_layer_norm(x.T, "float32", [0], epsilon=0.0)
+    check_group_norm(x[:, :, None], "float32", 1, epsilon=0.0)
+
+
+@every_device
+@pytest.mark.parametrize("run", [eagerly, compiled])
+@pytest.mark.parametrize("epsilon", [0.0, 1e-12])
+def test_a_constant_vector_gives_exactly_the_offset(device, run, epsilon):
+    x = tf.constant([[10.1], [0], [-3e37], [1e-30]]) * tf.ones(768)
+    scale, offset = np.float32(normal((2, 768), "float32"))
+
+    def both(x):
+        return layer_norm(x, scale, offset, -1, epsilon), group_norm(
+            x, 2, scale, offset, -1, epsilon
+        )
+
+    with tf_normops.for_device(device):
+        *outputs, dx = with_gradients(both, [x], [tf.sin(x)] * 2, run)
+    np.testing.assert_array_equal(outputs, np.broadcast_to(offset, (2, 4, 768)))
+    assert np.isfinite(dx).all()
+
+
+@every_function
+@pytest.mark.parametrize("size", [1e19, 1e25, 3e38])
+def test_squares_that_overflow_are_right_or_nan(function, size, form):
+    y = function(tf.constant([[1.0, -1.0, 1.0, -1.0], [3.0, -3.0, 3.0, -3.0]]) * [[size], [1]])
+    assert np.isnan(y[0]).all() or np.allclose(y[0], [1, -1, 1, -1])
+    np.testing.assert_allclose(y[1], [1, -1, 1, -1], 1e-3)
+
+
+@every_function
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_and_inf_stay_in_their_own_vector(function, bad, form):
+    x = np.float32(normal((40, 40), "float32"))
+    clean = function(x).numpy()
+    np.fill_diagonal(x[::2], bad)
+    y = function(x).numpy()
+    assert np.isnan(y[::2]).any(1).all()
+    np.testing.assert_array_equal(y[1::2], clean[1::2])
+
+
+@every_function
+def test_no_weights_and_an_epsilon_that_is_a_tensor(function, form):
+    x = tf.constant(normal((3, 4), "float32"), tf.float32)
+    expected = function(x, scale=tf.ones(4), epsilon=0.5)
+    np.testing.assert_allclose(function(x, epsilon=0.5), expected, 1e-6)
+    traced = tf.function(
+        lambda x, e: function(x, epsilon=e), [tf.TensorSpec(None), tf.TensorSpec([])]
+    )
+    np.testing.assert_allclose(traced(x, 0.5), expected, 1e-5)
+
+
+@every_function
+def test_under_xla_a_normalised_size_may_depend_on_data(function):
+    def run(x):
+        return function(tf.boolean_mask(x, x[0, :, 0] > 0, axis=1), axis=1)
+
+    x = tf.constant(normal((2, 9, 3), "float64"))
+    np.testing.assert_allclose(compiled(run)(x), run(x), 1e-12)
+
+
+@every_function
+@pytest.mark.kernels
+def test_sixteen_bits_get_no_float32_copy(function):
+    concrete = tf.function(function).get_concrete_function(tf.TensorSpec([None, 8], tf.bfloat16))
+    assert custom_ops(concrete)
+    assert "Cast" not in {op.type for op in concrete.graph.get_operations()}
+
+
+def test_an_export_keeps_the_bound_on_ordinary_input():
+    x = normal((5, 12), "float32")
+    with tf_normops.portable():
+        check_layer_norm(x, "float32", run=tf.function)
+        check_rms_norm(x, "float32", run=tf.function)
+        check_group_norm(x, "float32", 2, run=tf.function)
+
+
+X = np.ones((2, 3, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda x: layer_norm(x, tf.ones(3)),
+            r"layer_norm: scale has shape .3.*must have shape .4",
+        ),
+        (lambda x: layer_norm(x, None, tf.ones(12), [1, 2]), r"offset has shape .12.*.3, ?4"),
+        (lambda x: rms_norm(x, tf.ones((4, 3)), [-1, -2]), r"rms_norm: scale has shape .4, ?3"),
+        (lambda x: rms_norm(x, tf.ones(4), 3), r"rms_norm: axis is 3, but x has shape"),
+        (lambda x: layer_norm(x, axis=[]), "must name one axis or more"),
+        (lambda x: layer_norm(x, epsilon=-1), "epsilon is -1"),
+        (lambda x: group_norm(x, 3), "groups is 3, but must divide the 4 channels"),
+        (lambda x: group_norm(x, 0), "groups is 0, but must be positive"),
+        (lambda x: group_norm(x, 1, axis=-3), "axis is -3, but the first axis .* the samples"),
+        (lambda x: group_norm(x, 2, tf.ones(2)), r"group_norm: scale has shape .2"),
+    ],
+)
+@pytest.mark.parametrize("known", [True, pytest.param(False, marks=pytest.mark.kernels)])
+def test_errors_name_the_cause(call, message, known):
+    traced = tf.function(call, [tf.TensorSpec(X.shape if known else None)], autograph=False)
+    with pytest.raises(
+        ValueError if known else (ValueError, tf.errors.InvalidArgumentError), match=message
+    ):
+        traced(X)

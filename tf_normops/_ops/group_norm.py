@@ -1,0 +1,83 @@
+"""group_norm."""
+
+import tensorflow as tf
+
+from tf_normops import _arguments as arguments
+from tf_normops._ops.standardization import standardization_op
+from tf_normops._runtime.private_api import unconverted
+from tf_normops._stock.standardize import standardized
+from tf_normops._tensors import TensorLike, Tensors, size, with_shape
+
+
+@unconverted
+def group_norm(
+    x: TensorLike,
+    groups: int,
+    scale: TensorLike | None = None,
+    offset: TensorLike | None = None,
+    axis: int = -1,
+    epsilon: float | tf.Tensor = 1e-3,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Group normalisation: `layer_norm` over each sample's groups of adjacent channels.
+
+    Args:
+        x: float16, bfloat16, float32 or float64, of rank 2 or more. Its first axis holds the
+            samples. A group's mean and variance are taken over all of the others.
+        groups: It divides the number of channels. -1 makes each channel a group, which is instance
+            normalisation.
+        scale: Optional, of shape `(channels,)`. It has the dtype of `x`, or float32 beside a 16-bit
+            `x`.
+        offset: Optional, like `scale`.
+        axis: The channel axis: -1 for NHWC, 1 for NCHW.
+        epsilon: Finite and not negative.
+        name: A name for the operation.
+
+    Returns:
+        A tensor with the shape and dtype of `x`. A constant group gives exactly `offset`.
+
+    >>> print(tf_normops.group_norm([[1.0, 3.0, 50.0, 10.0]], groups=2, epsilon=0).numpy().round(3))
+    [[-1.  1.  1. -1.]]
+    """
+    function = "group_norm"
+    x = arguments.float_tensor(function, "x", x)
+    axis = arguments.channel_axis(function, axis, x.shape)
+    groups = arguments.groups(function, groups, x.shape, axis)
+    epsilon = arguments.epsilon_or_tensor(function, epsilon)
+    scale = arguments.weight(function, "scale", scale, x, [axis])
+    offset = arguments.weight(function, "offset", offset, x, [axis])
+    return GROUP_NORM(x, scale, offset, axis=axis, groups=groups, epsilon=epsilon, name=name)[0]
+
+
+def _stock(
+    x: tf.Tensor,
+    scale: tf.Tensor | None,
+    offset: tf.Tensor | None,
+    *,
+    axis: int,
+    groups: int,
+    epsilon: float | tf.Tensor,
+) -> Tensors:
+    if x.shape.rank is None:
+        shape = tf.shape(x)
+        before = [shape[0], tf.reduce_prod(shape[1:axis])]
+        after = [tf.reduce_prod(shape[axis:][1:])]
+    else:
+        axis %= x.shape.rank
+        before = [size(x, i) for i in range(axis)]
+        after = [size(x, i) for i in range(axis + 1, x.shape.rank)]
+    channels = size(x, axis)
+    group_shape = [channels, 1] if groups == -1 else [groups, channels // groups]
+
+    def in_groups(weight: tf.Tensor | None) -> tf.Tensor | None:
+        return None if weight is None else tf.reshape(weight, group_shape + [1] * len(after))
+
+    grouped = tf.reshape(x, before + group_shape + after)
+    axes = [i for i in range(1, grouped.shape.rank) if i != len(before)]
+    weights = in_groups(scale), in_groups(offset)
+    y = standardized(grouped, *weights, axes, epsilon, scale_spans_axes=False)
+    return [with_shape(tf.reshape(y, tf.shape(x)), x.shape)]
+
+
+GROUP_NORM = standardization_op("GroupNorm", ("axis", "groups", "epsilon"), _stock, True)

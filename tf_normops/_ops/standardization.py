@@ -1,0 +1,55 @@
+"""What the records of layer, RMS and group normalisation have in common."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_normops._runtime import batching
+from tf_normops._runtime.op import Op
+from tf_normops._runtime.private_api import attrs_of
+from tf_normops._tensors import COMPUTE_DTYPES, Tensors, pull_back, size
+
+
+def standardization_op(
+    name: str,
+    attrs: tuple[str, ...],
+    stock: Callable[..., Tensors],
+    has_offset: bool,
+    batched_inputs: batching.Rule | None = None,
+) -> Op:
+    """The record of an op on x, a scale and perhaps an offset. Its gradient op gets one too."""
+
+    def stock_gradient(x: tf.Tensor, scale: tf.Tensor, dy: tf.Tensor, **attrs: Any) -> Tensors:
+        # No gradient depends on the offset, so the gradient op does not take it.
+        inputs = [x, scale, tf.zeros_like(scale)] if has_offset else [x, scale]
+        return pull_back(functools.partial(stock, **attrs), inputs, [dy])
+
+    gradient_op = Op(f"{name}Grad", attrs, stock_gradient, float_attrs=("epsilon",))
+
+    def gradient(op: tf.Operation, dy: tf.Tensor) -> Tensors:
+        return list(gradient_op.raw(op.inputs[0], op.inputs[1], dy, *attrs_of(op, *attrs)))
+
+    return Op(
+        name,
+        attrs,
+        stock,
+        gradient,
+        batched_inputs,
+        float_attrs=("epsilon",),
+        with_defaults=_with_default_weights,
+    )
+
+
+def _with_default_weights(
+    x: tf.Tensor, *weights: tf.Tensor | None, axis: int, num_axes: int = 1, **_: Any
+) -> Tensors:
+    """A scale of ones and an offset of zeros, where they are None."""
+    filled = [x]
+    for weight, default in zip(weights, (tf.ones, tf.zeros), strict=False):
+        if weight is None:
+            shape = [size(x, i) for i in range(axis, axis + num_axes)]
+            weight = default(shape, COMPUTE_DTYPES[x.dtype])
+        filled.append(weight)
+    return filled
