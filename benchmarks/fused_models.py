@@ -1,5 +1,11 @@
-"""Whole Keras models before and after `fuse`: a training step with Adam, and a prediction."""
+"""Whole Keras models before and after `fuse`: a training step with Adam, and a prediction.
 
+Each also runs with its normalisations left out, which shows the most that any kernel could gain.
+"""
+
+import statistics
+import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +16,7 @@ from keras import layers
 
 import tf_normops
 from benchmarks.common.table import check_agreement, chosen
-from benchmarks.common.timing import Runner, interleaved
+from benchmarks.common.timing import Runner
 
 tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow would warn of
 
@@ -69,38 +75,65 @@ CASES = [
 ]
 
 
-def runners(case: Case, fused: bool, jit_compile: bool) -> tuple[Runner, Runner]:
+def leave_out_normalizations(model: keras.Model) -> None:
+    for layer in model.layers:
+        if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
+            layer.call = tf.identity
+            layer.trainable = False
+
+
+CHANGES = {"Keras": lambda _: None, "fused": tf_normops.fuse, "none": leave_out_normalizations}
+
+
+def runners(
+    case: Case, change: Callable[[keras.Model], object], jit_compile: bool
+) -> tuple[Runner, Runner]:
     """Of Keras's own steps, on a batch that is a tensor already."""
     keras.utils.set_random_seed(0)
     model = case.make()
+    change(model)
     model.compile("adam", "mse", jit_compile=jit_compile)
-    if fused:
-        tf_normops.fuse(model)
     random = np.random.default_rng(0)
-    x_shape, y_shape = ((case.batch, *shape[1:]) for shape in (model.input_shape, model.output_shape))
+    x_shape, y_shape = (
+        (case.batch, *shape[1:]) for shape in (model.input_shape, model.output_shape)
+    )
     takes_items = model.input.dtype == "int32"
     x = random.integers(5000, size=x_shape) if takes_items else random.standard_normal(x_shape)
-    x, y = tf.constant(x, model.input.dtype), tf.constant(random.standard_normal(y_shape), "float32")
+    x, y = (
+        tf.constant(x, model.input.dtype),
+        tf.constant(random.standard_normal(y_shape), "float32"),
+    )
     step = tf.function(model.train_step, jit_compile=jit_compile)
     predict = tf.function(model.predict_step, jit_compile=jit_compile)
     return lambda: step((x, y)), lambda: predict((x,))
 
 
-def ratio(ours: Runner, theirs: Runner) -> str:
-    timings = interleaved({"ours": ours, "Keras": theirs}, rounds=11)
-    seconds = timings["ours"].median
-    return f"{timings['Keras'].median / seconds:.2f} ({seconds * 1e3:.0f} ms)"
+def ratios(runs: dict[str, Runner], seconds: float = 6, least_rounds: int = 9) -> str:
+    """The gains are small beside the machine's drift, so each call is held to its neighbour."""
+    for run in runs.values():
+        run()
+    rounds: list[dict[str, float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < least_rounds or time.perf_counter() < end:
+        rounds.append({name: timeit.timeit(run, number=1) for name, run in runs.items()})
+    fused, none = (
+        statistics.median(times["Keras"] / times[name] for times in rounds)
+        for name in ("fused", "none")
+    )
+    return f"{fused:.2f} ({none:.2f})"
 
 
 def main() -> None:
-    print("Keras's time over ours, and our time.\n")
+    print("Keras's time over the fused model's, and in brackets over that with no normalisation.\n")
     print("| Model | Step | Predict | Step under XLA | Predict under XLA |\n|---|" + "--:|" * 4)
     for case in filter(lambda case: chosen(case.name), CASES):
         cells = []
         for jit_compile in (False, True):
-            steps, predictions = zip(*(runners(case, f, jit_compile) for f in (True, False)), strict=True)
-            check_agreement(dict(zip(("ours", "Keras"), predictions, strict=True)), 1e-4)
-            cells += [ratio(*steps), ratio(*predictions)]
+            steps, predictions = {}, {}
+            for name, change in CHANGES.items():
+                steps[name], predictions[name] = runners(case, change, jit_compile)
+            check_agreement({"ours": predictions["fused"], "Keras": predictions["Keras"]}, 1e-4)
+            cells += [ratios(steps), ratios(predictions)]
         print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
 
 

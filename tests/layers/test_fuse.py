@@ -160,7 +160,8 @@ def test_files_load_without_the_package(tmp_path):
         x, y = np.load(f"{sys.argv[1]}/expected.npz").values()
         model = keras.saving.load_model(f"{sys.argv[1]}/model.keras")
         assert model.optimizer.iterations == 1
-        for run in (model, tf.saved_model.load(f"{sys.argv[1]}/export").serve):
+        exported = tf.saved_model.load(f"{sys.argv[1]}/export")
+        for run in (model, exported.serve):
             np.testing.assert_allclose(run(x), y, atol=1e-5)
         """,
         tmp_path,

@@ -24,7 +24,9 @@ def load(entry):
 def test_agrees_with_peer(case):
     def function(x, *others):
         options = dict(case["kwargs"])
-        groups = [options.pop("groups")] if "groups" in options else []  # which precedes the weights
+        groups = (
+            [options.pop("groups")] if "groups" in options else []
+        )  # which precedes the weights
         return attrgetter(case["function"])(tf_normops)(x, *groups, *others, **options)
 
     inputs = [load(entry) for entry in case["inputs"]]

@@ -164,7 +164,7 @@ X = np.ones((2, 3, 4), np.float32)
             lambda x: layer_norm(x, tf.ones(3)),
             r"layer_norm: scale has shape .3.*must have shape .4",
         ),
-        (lambda x: layer_norm(x, None, tf.ones(12), [1, 2]), r"offset has shape .12.*.3, ?4"),
+        (lambda x: layer_norm(x, None, tf.ones((6, 2)), [1, 2]), r"offset has shape .6.*.3, ?4"),
         (lambda x: rms_norm(x, tf.ones((4, 3)), [-1, -2]), r"rms_norm: scale has shape .4, ?3"),
         (lambda x: rms_norm(x, tf.ones(4), 3), r"rms_norm: axis is 3, but x has shape"),
         (lambda x: layer_norm(x, axis=[]), "must name one axis or more"),

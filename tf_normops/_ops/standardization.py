@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_normops._runtime import batching
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import attrs_of
+from tf_normops._runtime.private_api import attrs_of, tracing_for_xla
 from tf_normops._tensors import COMPUTE_DTYPES, Tensors, pull_back, size
 
 
@@ -39,7 +39,18 @@ def standardization_op(
         batched_inputs,
         float_attrs=("epsilon",),
         with_defaults=_with_default_weights,
+        kernel_takes=_has_static_counts,
     )
+
+
+def _has_static_counts(x: tf.Tensor, *_: tf.Tensor | None, **attrs: Any) -> bool:
+    """XLA pads an axis whose size depends on data, and the kernel would count the padding."""
+    if not tracing_for_xla():
+        return True
+    if x.shape.rank is None:
+        return False
+    averaged = x.shape[1:] if "groups" in attrs else x.shape[attrs["axis"] :][: attrs["num_axes"]]
+    return bool(averaged.is_fully_defined())
 
 
 def _with_default_weights(

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ class Op:
         with_defaults: For an op whose callers may pass None for an input. From the inputs and the
             attributes, it gives the kernel all its inputs. The stock form gets the None, and so
             saves the ops for it.
+        kernel_takes: From the inputs and the attributes, whether the kernel can do this call. By
+            default it can do all.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Op:
     saved_outputs: int = 0
     saves_gradients: bool = False
     with_defaults: Callable[..., Tensors] | None = None
+    kernel_takes: Callable[..., bool] | None = None
 
     def __post_init__(self) -> None:
         OPS[self._type] = self
@@ -77,11 +80,16 @@ class Op:
 
         `for_stock` holds keywords by which the stock form can save work. The kernel needs none.
         """
-        if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
+        if not self._runs_by_kernel(inputs, attrs):
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
                 return self.stock(*inputs, **attrs, **(for_stock or {}))
         given = self.with_defaults(*inputs, **attrs) if self.with_defaults else inputs
         return self._kernel(*given, name=name, **attrs)
+
+    def _runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: dict[str, Any]) -> bool:
+        if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
+            return False
+        return self.kernel_takes is None or self.kernel_takes(*inputs, **attrs)
 
     def _kernel(self, *inputs: tf.Tensor, **attrs: Any) -> Tensors:
         as_text = {name: repr(attrs[name]) for name in self.float_attrs}
