@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 import time
+import timeit
 from functools import partial
 
 import keras
@@ -50,6 +51,21 @@ def filters(form: str) -> None:
         ),
         "one category for all": (index, queries, "where", [7, ANY]),
         "one region for all": (index, queries, "where", [ANY, 1]),
+        "a function that 1 % pass": (index, queries, "where", lambda a: a[:, 0] == 7),
+        "a function that 10 % pass": (index, queries, "where", lambda a: a[:, 0] % 10 == 7),
+        "a function that 60 % pass": (index, queries, "where", lambda a: a[:, 0] < 60),
+        "a function that 1 % pass, one query": (
+            index,
+            queries[:1],
+            "where",
+            lambda a: a[:, 0] == 7,
+        ),
+        "a function that 60 % pass, one query": (
+            index,
+            queries[:1],
+            "where",
+            lambda a: a[:, 0] < 60,
+        ),
         "the 20 nearest excluded": (index, queries, "exclude", nearest[:, :20]),
         "the 2,000 nearest excluded": (index, queries, "exclude", nearest),
         "2,000 excluded at random": (
@@ -69,7 +85,7 @@ def filters(form: str) -> None:
     for case, (searched, asked, argument, value) in cases.items():
         if not chosen(f"{case}, {form}"):
             continue
-        given = {argument: value if tf.is_tensor(value) else tf.constant(value)}
+        given = {argument: value if tf.is_tensor(value) or callable(value) else tf.constant(value)}
         with tf_normops.portable() if form == "stock form" else contextlib.nullcontext():
             runners = {
                 name: partial(
@@ -78,6 +94,20 @@ def filters(form: str) -> None:
                 for name, options in [("ours", given), ("unfiltered", {})]
             }
         table.add(case, runners, 3 if asked is many else 5)
+
+
+def distinct_ids(form: str) -> None:
+    """Each document has five chunks that lie close together."""
+    glosses, rng = real_data.glosses(), np.random.default_rng(0)
+    queries, documents = tf.constant(glosses[:1024]), np.arange(39_000) // 5
+    chunks = glosses[1024:][documents] + 0.3 * rng.permutation(glosses)[: len(documents)]
+    runners = {}
+    for name, distinct in [("ours", True), ("repeated ids", False)]:
+        index = NearestNeighbors(10, distinct_ids=distinct)
+        index.add(chunks, documents)
+        with tf_normops.portable() if form == "stock form" else contextlib.nullcontext():
+            runners[name] = partial(tf.function(index).get_concrete_function(queries), queries)
+    Table(f"Distinct ids, by the {form}", "repeated ids").add("10 documents", runners, 5)
 
 
 def near_duplicates() -> None:
@@ -112,18 +142,16 @@ def large_k() -> None:
 
 
 def changes() -> None:
-    keys = np.random.default_rng(0).standard_normal((10**6, 96), np.float32)
+    keys = real_data.moved_images(0, 10**6)[1]
     index, ids = index_of(keys), itertools.count(0, 7)
-    print("\nMean milliseconds to change one key among a million, over 1,000 changes.\n")
+    print("\nMedian milliseconds for one key among a million, over 1,000 calls.\n")
     for name, change in {
         "add": lambda: index.add(keys[:1], None, [[1, 1]]),
         "update": lambda: index.update(keys[:1], [next(ids)], [[1, 1]]),
         "remove": lambda: index.remove([next(ids)]),
+        "contents": lambda: index.contents([next(ids)]),
     }.items():
-        start = time.perf_counter()
-        for _ in range(1000):
-            change()
-        print(f"- {name}: {time.perf_counter() - start:.2f}")
+        print(f"- {name}: {1e3 * np.median(timeit.repeat(change, number=1, repeat=1000)):.2f}")
     start = time.perf_counter()
     index.remove(np.arange(300_000))
     print(f"\nThe removal that compacts them takes {time.perf_counter() - start:.2f} s.")
@@ -161,6 +189,8 @@ def main() -> None:
         return four_gigabytes()
     for form in ("kernel", "stock form"):
         filters(form)
+        if chosen(f"distinct ids, {form}"):
+            distinct_ids(form)
     for part in (near_duplicates, large_k, changes):
         if chosen(part.__name__):
             part()

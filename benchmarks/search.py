@@ -1,7 +1,5 @@
 """Exact search on real data, beside faiss, PyTorch and a bare matmul of the same size."""
 
-import sys
-import time
 from functools import partial
 
 from benchmarks.common.table import Table, check_agreement, chosen  # isort: skip
@@ -77,33 +75,6 @@ def searches(table: Table, name: str, points: np.ndarray, metric: str) -> None:
         table.add(case, runners | ({"our function": function} if rows == 1 else {}), 5)
 
 
-def approximate(table: Table, name: str, points: np.ndarray) -> None:
-    """faiss's HNSW and IVF, each at its fastest setting that finds 99 % of the 10 nearest."""
-    queries, keys = points[:QUERIES], points[QUERIES:]
-    layer = tf_normops.layers.NearestNeighbors(10)
-    layer.add(keys)
-    exact, indexes = layer(queries)[1].numpy(), {}
-    for peer, recipe, knob in [("HNSW", "HNSW32", "efSearch"), ("IVF", "IVF256,Flat", "nprobe")]:
-        start, index = time.perf_counter(), faiss.index_factory(keys.shape[1], recipe)
-        index.train(keys)
-        index.add(keys)
-        seconds = time.perf_counter() - start
-        for effort in np.unique(np.geomspace(4, 2048, 40).astype(int)):
-            faiss.ParameterSpace().set_index_parameter(index, knob, float(effort))
-            recall = (index.search(queries, 10)[1][:, :, None] == exact[:, None]).any(2).mean()
-            if recall >= 0.99:
-                break
-        note = f"built in {seconds:.0f} s; recall {recall:.3f} at {knob} = {effort}"
-        print(f"{peer} on {name}: {note}", file=sys.stderr)
-        indexes[peer] = index
-    for rows in (QUERIES, 1):
-        runners = {
-            peer: partial(index.search, queries[:rows], 10) for peer, index in indexes.items()
-        }
-        ours = partial(tf.function(layer), tf.constant(queries[:rows]))
-        table.add(f"{name}, {rows} queries", runners | {"ours": ours}, 5)
-
-
 def awkward_data(points: np.ndarray) -> None:
     """Data on which no bound rules a key out, beside the same search on data in random order."""
     table = Table("Awkward data", "ordinary data")
@@ -144,10 +115,6 @@ def main() -> None:
     for name, points in data.items():
         for metric in ("euclidean", "cosine", "dot"):
             searches(table, name, points, metric)
-    table = Table("Approximate indexes at 99 % recall", "HNSW", "IVF")
-    for name, points in data.items():
-        if chosen(f"{name}, approximate"):
-            approximate(table, name, points)
     awkward_data(data["glosses"])
     table = Table("2048 x 2048 distances", "stock graph", "stock XLA")
     for name, points in data.items():

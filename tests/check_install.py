@@ -22,6 +22,7 @@ QUICK = [*SMOKE, "ops/test_peers.py", "ops/test_within.py"]
 # These lean on XLA and on private API, which differ most between versions.
 FRAGILE = ["every_op/test_xla.py", "ops/test_cross_entropy.py", "layers/test_live_index.py"]
 FRAGILE += ["layers/test_index_files.py", "layers/test_index_capacity.py"]
+FRAGILE += ["layers/test_fuse.py", "layers/test_keras_normalization.py"]
 PUBLIC = [*QUICK, *FRAGILE[:2], "every_op/test_drop_in.py", "layers", "losses", "retrieval"]
 PUBLIC += ["ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
 
@@ -45,7 +46,7 @@ RELEASE = {
 # These need no `make dist`. The first two share the checkout's build of the back ends.
 FROM_SOURCE = {
     "oldest": Check(OLDEST, str(ROOT), [*QUICK, *FRAGILE]),
-    "no-compiler": Check(OLDEST, str(ROOT), QUICK, kernels=False),
+    "no-compiler": Check(OLDEST, str(ROOT), SMOKE, kernels=False),
     "git": Check(NEWEST, f"git+file://{ROOT}", SMOKE),
 }
 

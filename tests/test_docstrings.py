@@ -70,3 +70,24 @@ def check_gradient_caching(cached_gradients, towers, variables, users, items, **
     whole = tape.gradient(losses, variables, tf.ones_like(losses) / len(users))
     for found, expected in zip(cached_gradients(towers, [users, items], 4), whole, strict=True):
         np.testing.assert_allclose(found, tf.convert_to_tensor(expected), 1e-4, 1e-5)
+
+
+@pytest.mark.dev
+def test_the_examples_of_the_addons_page_run(tmp_path):
+    import tf_keras
+
+    def triplet_loss(labels, embeddings):
+        raise AssertionError("the file holds only the name of this function")
+
+    page = (ROOT / "docs/addons.md").read_text()
+    x, labels = np.random.default_rng(0).random((8, 3)), np.arange(8) % 2
+    names = {"tf_keras": tf_keras, "path": str(tmp_path / "model.h5")}
+    for block, module in zip(
+        re.findall(r"```python\n(.*?)```", page, re.S), (keras, tf_keras), strict=True
+    ):
+        names["model"] = module.Sequential([module.Input((3,)), module.layers.Dense(2)])
+        if module is tf_keras:  # its block loads a model that was saved with this loss
+            names["model"].compile("adam", triplet_loss)
+            names["model"].save(names["path"])
+        exec(block, names)
+        assert names["model"].train_on_batch(x, labels) > 0

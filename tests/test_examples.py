@@ -16,6 +16,17 @@ def test_two_workers_take_the_steps_of_one_device():
     assert "Two workers" in run_python(run, script)
 
 
+def test_the_example_of_fuse_prints_both_speeds(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import fuse_a_model as example
+
+    monkeypatch.setattr(example, "BATCH", 1)
+    monkeypatch.setattr(example, "STEPS", 1)
+    example.main()
+    printed = capsys.readouterr().out
+    assert "fuse changed 4 layers" in printed and printed.count("ms a training step") == 2
+
+
 def test_the_wordnet_model_reloads_with_one_table(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import two_tower_wordnet as example

@@ -206,13 +206,15 @@ def test_a_served_index_searches_by_its_stored_codes(version):
 
 
 def test_every_op_and_layer_is_stored():
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
     from tensorflow.python.framework import kernels
 
-    graphs = b"".join(path.read_bytes() for path in STORED.glob("*/saved_model/saved_model.pb"))
+    stored_ops = set()
+    for path in STORED.glob("*/saved_model/saved_model.pb"):
+        (graph,) = SavedModel.FromString(path.read_bytes()).meta_graphs
+        stored_ops |= {node.op for f in graph.graph_def.library.function for node in f.node_def}
     names = {kernel.op for kernel in kernels.get_all_registered_kernels().kernel}
-    assert not [
-        name for name in names if name.startswith("Normops>") and name.encode() not in graphs
-    ]
+    assert {name for name in names if name.startswith("Normops>")} <= stored_ops
     models = map(load, STORED.glob("*/*.keras"))
     stored = {type(layer).__name__ for model in models for layer in model.layers}
     assert stored >= set(layers.__all__)

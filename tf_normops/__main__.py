@@ -10,7 +10,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--speed",
         action="store_true",
-        help="also time each loss and the search beside its plain line",
+        help="also time the normalisations, the losses and the search beside stock TensorFlow",
     )
     options = parser.parse_args()
     passed = _self_check.report()

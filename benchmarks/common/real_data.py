@@ -3,6 +3,7 @@
 FASHION_MNIST and WORDNET name the datasets' folders, by default those of Debian's packages.
 """
 
+import itertools
 import os
 from pathlib import Path
 
@@ -26,6 +27,25 @@ def images() -> np.ndarray:
 def principal_components(points: np.ndarray, count: int) -> np.ndarray:
     centred = points - points.mean(0)
     return centred @ np.linalg.eigh(centred.T @ centred)[1][:, -count:]
+
+
+def moved_images(queries: int, keys: int, length: int = 200) -> tuple[np.ndarray, np.ndarray]:
+    """Up to a million keys: images moved by a pixel each way or mirrored, and reduced by PCA.
+
+    A random rotation then spreads the leading directions over all coordinates, as an embedder does.
+    No key comes from a query's image.
+    """
+    points = images()
+    mean = points.mean(0)
+    basis = np.linalg.eigh((points - mean).T @ (points - mean))[1][:, -length:]
+    basis = basis @ np.linalg.qr(np.random.default_rng(0).standard_normal((length, length), "f"))[0]
+    squares = points[queries:].reshape(-1, 28, 28)
+    moves = itertools.product((1, -1), (0, 1, -1), (0, 1, -1))
+    parts = [
+        (np.roll(squares[:, :, ::mirror], move, (1, 2)).reshape(len(squares), -1) - mean) @ basis
+        for mirror, *move in itertools.islice(moves, keys // len(squares) + 1)
+    ]
+    return (points[:queries] - mean) @ basis, np.concatenate(parts)[:keys]
 
 
 def _embed(texts: list[str]) -> np.ndarray:

@@ -16,7 +16,7 @@ struct Nearest {
   NORMOPS_HOST_DEVICE void Clear() const {
     for (int64_t i = 0; i < k; ++i) {
       distances[i] = std::numeric_limits<F>::quiet_NaN();
-      indices[i] = std::numeric_limits<int64_t>::max();
+      indices[i] = kNoKey;
     }
   }
 
@@ -28,7 +28,18 @@ struct Nearest {
   }
 
   NORMOPS_HOST_DEVICE void Offer(F distance, int64_t index) const {
-    if (Admits(distance, index)) ReplaceTop(distance, index, k);
+    if (Admits(distance, index)) Replace(0, distance, index, k);
+  }
+
+  // The same, for a heap that holds at most one key of each of these ids.
+  void OfferDistinct(F distance, int64_t index, const int64_t* ids) const {
+    if (!Admits(distance, index)) return;
+    int64_t rival = 0;  // the key of the same id, or else the worst
+    for (int64_t i = 0; i < k; ++i) {
+      if (indices[i] != kNoKey && ids[indices[i]] == ids[index]) rival = i;
+    }
+    if (Before(distance, index, distances[rival], indices[rival]))
+      Replace(rival, distance, index, k);
   }
 
   NORMOPS_HOST_DEVICE void Merge(const Nearest& other) const {
@@ -41,7 +52,7 @@ struct Nearest {
       const F distance = distances[last];
       const int64_t index = indices[last];
       Move(0, last);
-      ReplaceTop(distance, index, last);
+      Replace(0, distance, index, last);
     }
   }
 
@@ -50,6 +61,8 @@ struct Nearest {
   int64_t k;
 
  private:
+  static constexpr int64_t kNoKey = std::numeric_limits<int64_t>::max();
+
   NORMOPS_HOST_DEVICE static bool Before(F a, int64_t i, F b, int64_t j) {
     if (a < b || b < a) return a < b;
     return (a != a) == (b != b) ? i < j : b != b;
@@ -60,9 +73,9 @@ struct Nearest {
     indices[to] = indices[from];
   }
 
-  NORMOPS_HOST_DEVICE void ReplaceTop(F distance, int64_t index, int64_t size) const {
-    int64_t hole = 0;
-    for (int64_t child = 1; child < size; child = 2 * hole + 1) {
+  // With a better key, in a heap of this size.
+  NORMOPS_HOST_DEVICE void Replace(int64_t hole, F distance, int64_t index, int64_t size) const {
+    for (int64_t child = 2 * hole + 1; child < size; child = 2 * hole + 1) {
       const int64_t right = child + 1;
       if (right < size &&
           Before(distances[child], indices[child], distances[right], indices[right])) {
@@ -88,11 +101,6 @@ struct NearestParts {
     }
     const int64_t offset = ((part - 1) * args.x_rows + query) * args.k;
     return {spare_distances + offset, spare_indices + offset, args.k};
-  }
-
-  NORMOPS_HOST_DEVICE void Finish(int64_t query) const {
-    for (int64_t part = 1; part < parts; ++part) At(0, query).Merge(At(part, query));
-    At(0, query).Sort();
   }
 
   int64_t spare_size() const { return (parts - 1) * args.x_rows * args.k; }

@@ -22,7 +22,7 @@ struct CodeTail {
   float step;
   float residual;  // NaN if the codes say nothing of the vector
   float size;      // n for inner products; otherwise (n^2 - residual^2) / 2, rounded well down
-  float unused;
+  float rest;      // 0, except in a sketch
 };
 inline constexpr int64_t kCodeChunk = 16;
 constexpr int64_t CodeBytes(int64_t length) {
@@ -35,6 +35,27 @@ constexpr bool HasCodes(DType dtype, int64_t length) {
   return dtype != DType::kFloat64 && 32 <= length && length <= (16 << 10);
 }
 
+// Orthonormal directions: the first `width` columns of a matrix with a row for each coordinate.
+//
+// A vector's *sketch* is the row of codes of its `width` projections on them, with the length of
+// all that they leave out as the tail's `rest`. That length counts as one more coordinate in n.
+struct Axes {
+  // Any other width stands for no axes.
+  bool Fit(int64_t length) const {
+    return 0 < width && width % kCodeChunk == 0 && width <= columns && width <= length;
+  }
+
+  const float* matrix = nullptr;
+  int64_t columns = 0, width = 0;
+};
+
+// A search reads the sketches of so many keys side by side: first the four bytes with which each
+// begins, then the next four of each, and so on. Saved models hold such *panels* too.
+inline constexpr int64_t kPanelSketches = 16;
+constexpr int64_t SketchesBytes(int64_t keys, int64_t width) {
+  return RoundUp(keys, kPanelSketches) * CodeBytes(width);
+}
+
 struct EncodeArgs {
   DType dtype;
   CodeForm form;
@@ -42,6 +63,7 @@ struct EncodeArgs {
   const void* keys;
   const void* centre;  // compute
   uint8_t* codes;
+  Axes axes = {};  // with a matrix, the rows are sketches on all its columns
 };
 
 // `k` may be more than there are candidates. The places left over get index -1 and the worst
@@ -51,6 +73,9 @@ struct SearchArgs : NeighborArgs {
   const int64_t* ids = nullptr;    // optional; by default a key's id is its index
   const uint8_t* codes = nullptr;  // optional; the keys' codes about `centre`
   const void* centre = nullptr;
+  const uint8_t* sketches = nullptr;  // optional, beside codes; in panels, about `centre` too
+  Axes axes = {};
+  bool distinct_ids = false;  // whether only the best key of each id counts
 
   // The rest is optional, and says which keys a query must not get.
   const bool* valid = nullptr;  // for each key, whether any query may get it

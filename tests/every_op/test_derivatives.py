@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from op_table import custom_ops, every_op, model_of_every_layer
+from op_table import OPS, custom_ops, every_op, model_of_every_layer
 from reference import MODES, normal
 
 import tf_normops
@@ -29,9 +29,24 @@ def jacobians(op, inputs):
     return tf.test.compute_gradient(op.function, inputs, delta=1e-6)[1]
 
 
-@every_op
-@pytest.mark.parametrize("order", [2, 3])
-def test_higher_orders(op, order):
+# Beyond the second order all goes through stock ops. `make stress` takes every op there.
+THIRD_ORDER = [
+    "l2_normalize",
+    "layer_norm",
+    "group_norm",
+    "pairwise_distance",
+    "pairwise_logsumexp",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "order"), [(name, 2) for name in OPS] + [(name, 3) for name in THIRD_ORDER]
+)
+def test_higher_orders(name, order):
+    check_order(OPS[name], order)
+
+
+def check_order(op, order):
     function = op.function
     for _ in range(order - 1):
         function = gradient_of(function)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from harness import counter, peak_megabytes, run_python
 from reference import normal
 from replicas import on_mirrored
+from screening import any_index_is_sketched, forced_screen
 from simd_targets import screen_target  # noqa: F401
 
 from tf_normops import ANY
@@ -55,20 +56,24 @@ class Catalogue:
         self.attributes = np.r_[self.attributes, attributes]
         self.ever_added += len(ids)
 
+    def columns(self):
+        return self.keys, self.ids, self.attributes
+
     def remove(self, ids):
         keep = ~np.isin(self.ids, ids)
         self.keys, self.ids = self.keys[keep], self.ids[keep]
         self.attributes = self.attributes[keep]
         return np.count_nonzero(~keep)
 
-    def search(self, queries, k, metric, exclude, where):
+    def search(self, queries, k, metric, exclude, where, passes=True, distinct=False):
         found = np.full((len(queries), k), -1)
         for i, query in enumerate(queries):
             worseness = -self.keys @ query if metric == "dot" else ((self.keys - query) ** 2).sum(1)
             eligible = ((self.attributes == where[i]) | (where[i] == ANY)).all(1)
-            eligible &= ~np.isin(self.ids, exclude[i])
-            best = np.flatnonzero(eligible)[np.argsort(worseness[eligible], kind="stable")[:k]]
-            found[i, : len(best)] = self.ids[best]
+            eligible &= ~np.isin(self.ids, exclude[i]) & passes
+            ids = self.ids[eligible][np.argsort(worseness[eligible], kind="stable")]
+            best = list(dict.fromkeys(ids) if distinct else ids)[:k]
+            found[i, : len(best)] = best
         return found
 
 
@@ -90,10 +95,22 @@ def draw_filters(rng, queries, near):
 
 @pytest.mark.parametrize(("metric", "k"), [("sqeuclidean", 5), ("dot", 70)])
 def test_a_long_history_of_changes_and_filtered_searches(metric, k, form):
-    rng, index, model = np.random.default_rng(0), NearestNeighbors(k, metric), Catalogue(32)
-    paths = "screened_tasks", "selected_searches", "deep_searches"
+    paths = ["selected_searches", "screened_tasks" if k == 5 else "deep_searches"]
     before = [counter(name) for name in paths] if form == "kernel" else None
-    for step in range(150 if form == "kernel" else 30):
+    check_a_history(metric, k, 150 if form == "kernel" else 30)
+    assert not before or all(counter(name) > n for name, n in zip(paths, before, strict=True))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
+def test_a_long_history_through_the_sketches(metric):
+    with any_index_is_sketched(), forced_screen("sketched_tasks"):
+        check_a_history(metric, 5, 60)
+
+
+def check_a_history(metric, k, steps):
+    rng, index, model = np.random.default_rng(0), NearestNeighbors(k, metric), Catalogue(32)
+    for step in range(steps):
         count, action = rng.choice([0, 1, 7, 300]) if step else 2600, rng.integers(4) if step else 0
         keys, attributes = rng.integers(-2, 3, (count, 32)), rng.integers([40, 3], size=(count, 2))
         ids = rng.integers(model.ever_added // rng.choice([1, 50]) + 5, size=count)
@@ -111,19 +128,24 @@ def test_a_long_history_of_changes_and_filtered_searches(metric, k, form):
         queries = rng.integers(-2, 3, (rng.choice([1, 3, 40]), 32))
         unfiltered = model.search(queries, 30, metric, [[]] * 40, np.full((40, 2), ANY))
         given, exclude, where = draw_filters(rng, queries, unfiltered)
+        passes, index.distinct_ids = True, step % 3 == 1
+        if "where" not in given and step % 2:
+            limit = rng.choice([0, 1, 30])
+            given["where"] = lambda a, limit=limit: (a[:, 0] < limit) & (a[:, 1] != 1)
+            passes = given["where"](model.attributes)
+        given["k"] = [None, 2, tf.Variable(k + 3)][rng.integers(3)]
+        wanted = k if given["k"] is None else int(given["k"])
         np.testing.assert_array_equal(
             index(np.float32(queries), **given)[1],
-            model.search(queries, k, metric, exclude, where),
+            model.search(queries, wanted, metric, exclude, where, passes, index.distinct_ids),
             f"step {step}",
         )
+        asked = rng.choice([*unfiltered[0, :3], -1, 10**9], 4)
+        for found, column in zip(index.contents(asked), model.columns(), strict=True):
+            np.testing.assert_array_equal(found, column[np.isin(model.ids, asked)])
     assert index.size == len(model.ids)
-    for found, expected in zip(
-        index.contents(), (model.keys, model.ids, model.attributes), strict=True
-    ):
+    for found, expected in zip(index.contents(), model.columns(), strict=True):
         np.testing.assert_array_equal(found, expected)
-    if before:
-        ran = [counter(name) > count for name, count in zip(paths, before, strict=True)]
-        assert ran[1] and ran[0 if k == 5 else 2]
 
 
 @pytest.mark.parametrize("rows", [3, 70])

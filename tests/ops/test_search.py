@@ -13,11 +13,12 @@ from harness import counter, peak_megabytes, run_python, tensor, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import normal
+from screening import any_index_is_sketched, forced_screen
 from simd_targets import screen_target as screen_target
 
 import tf_normops
 from tf_normops import nearest_neighbors
-from tf_normops._ops.nearest_neighbors import ENCODE_KEYS
+from tf_normops._ops.search import encode_keys
 from tf_normops._runtime import library
 from tf_normops._stock.metrics import SEARCH_METRICS
 
@@ -85,18 +86,6 @@ def test_the_screen_runs_on_every_target(screen_target, metric):
             )
 
 
-@contextlib.contextmanager
-def forced_screen():
-    """Hard data would soon make the search give the screen up."""
-    before = counter("screened_tasks")
-    library.functions.tf_normops_force_screen(True)
-    try:
-        yield
-    finally:
-        library.functions.tf_normops_force_screen(False)
-    assert counter("screened_tasks") > before
-
-
 hard_searches = given(
     kind=st.sampled_from(list(KINDS)),
     metric=st.sampled_from(SEARCH_METRICS),
@@ -117,6 +106,20 @@ def test_data_made_to_defeat_the_screen(kind, metric, rows, length, k, seed, cho
     index.add(keys)
     with forced_screen():
         found = index(queries) if choice else nearest_neighbors(queries, keys, k, metric)
+    check_against_float64(found, queries, keys, metric)
+
+
+@pytest.mark.kernels
+@settings(max_examples=80)
+@hard_searches
+def test_data_made_to_defeat_the_sketches(kind, metric, rows, length, k, seed, choice):
+    """With fitted axes the rests are about 0, and the bound tight. With others they are long."""
+    queries, keys = points(kind, rows, 2500, length, seed)
+    index = tf_normops.layers.NearestNeighbors(k, metric)
+    with any_index_is_sketched(fitted=choice), forced_screen("sketched_tasks"):
+        index.add(keys[:-9])
+        index.add(keys[-9:])
+        found = index(queries)
     check_against_float64(found, queries, keys, metric)
 
 
@@ -238,7 +241,7 @@ def test_keys_and_queries_that_have_no_codes(metric, form):
 def test_the_codes_are_the_same_on_every_target_and_in_every_release(screen_target):
     keys = tf.constant((np.arange(50 * 77).reshape(50, 77) ** 2 % 1009 - 400) / 37, tf.float32)
     codes = [
-        ENCODE_KEYS.raw(keys, keys[0], metric).numpy() for metric in ("euclidean", "cosine", "dot")
+        encode_keys(keys, keys[0], metric).numpy() for metric in ("euclidean", "cosine", "dot")
     ]
     assert hashlib.sha256(np.stack(codes).tobytes()).hexdigest()[:16] == "61f8e77f4c34438a"
 
@@ -397,7 +400,7 @@ def test_an_eager_search_in_several_calls_gives_the_same_bits(monkeypatch, own):
     monkeypatch.setattr(
         library.ops, "normops_search_v2", lambda *a, **k: (calls.append(1), raw(*a, **k))[1]
     )
-    monkeypatch.setattr("tf_normops._ops.nearest_neighbors._WORK_OF_A_CALL", 2**26)
+    monkeypatch.setattr("tf_normops._ops.search._WORK_OF_A_CALL", 2**26)
     found = with_gradients(search, [tf.constant(queries)], None)
     assert len(calls) > 3
     np.testing.assert_array_equal(found[0], expected[0])

@@ -44,6 +44,18 @@ CASES = {
 }
 
 
+for ours, layer in [
+    (tf_normops.layer_norm, keras.layers.LayerNormalization(center=False, scale=False)),
+    (tf_normops.rms_norm, keras.layers.RMSNormalization()),
+    (
+        lambda x: tf_normops.group_norm(x, 2),
+        keras.layers.GroupNormalization(2, center=False, scale=False),
+    ),
+]:
+    layer.build((1, 16))
+    CASES[type(layer).__name__] = (lambda x, _, f=ours: f(x), lambda x, _, f=layer: f(x))
+
+
 def in_int8(model):
     from ai_edge_litert.interpreter import Interpreter
 

@@ -190,15 +190,22 @@ def draw_encode(draw):
     return {
         "keys": draw.array([rows, length]),
         "centre": draw.array([length], draw.wide),
+        "axes": [draw.array([length, 16], "float32") for _ in range(draw.one_of([0, 0, 1], [2]))],
         "metric": metric,
     }
 
 
-def expect_encode(keys, centre, metric):
+def expect_encode(keys, centre, axes, metric):
     require_arrays([keys], keys.dtype)
     require(len(keys.shape) == 2 and metric in SEARCH_METRICS)
     require_arrays([centre], compute_dtype(keys.dtype), keys.shape[1:])
-    return [(Shaped((keys.shape[0], code_bytes(keys.shape[1]))), "uint8")]
+    width = length = keys.shape[1]
+    if axes:
+        require_arrays(axes, "float32")
+        require(len(axes) == 1 and len(axes[0].shape) == 2 and axes[0].shape[0] == length)
+        width = axes[0].shape[1]
+        require(0 < width <= length and width % 16 == 0)
+    return [(Shaped((keys.shape[0], code_bytes(width))), "uint8")]
 
 
 def draw_search(draw):
@@ -222,8 +229,14 @@ def draw_search(draw):
 def draw_search_v2(draw):
     call = draw_search(draw)
     n, m = (len(np.atleast_1d(call[side].values)) for side in ("queries", "keys"))
-    columns = draw.one_of([0, 1, 2, 40])
+    columns, length = draw.one_of([0, 1, 2, 40]), call["centre"].values.size
+    count = draw.one_of([0, 1], [2])
+    widths = [16, 16, 0, 7, 32, -16, 2**62]  # one that does not fit only leaves the sketches out
     return call | {
+        "axes": [draw.array([length, 16], "float32") for _ in range(count)],
+        "sketch_width": [Array(np.array(draw.one_of(widths)), "int64")] * count,
+        "sketches": [draw.integers([draw.one_of([5, 32 * (m + 15)])], 255, 256, "uint8")] * count,
+        "distinct_ids": draw.one_of([False, False, True]),
         "exclude": draw.integers([draw.one_of([1, n]), draw.one_of([0, 1, 5])], -1, 9),
         "ragged_exclude": draw.integers([draw.one_of([0, 9])], -1, 9),
         "spans": draw.integers(draw.one_of([[0], [n, 2]]), -3, 13),
@@ -318,6 +331,10 @@ def expect_search(
     squares,
     exclude_self,
     metric,
+    axes=(),
+    sketch_width=(),
+    sketches=(),
+    distinct_ids=False,
     **filters,
 ):
     require_two_sets(queries, keys)
@@ -336,6 +353,10 @@ def expect_search(
     ]:
         require_integers(array, shape if array.values.size else array.shape, dtype)
     require(not codes.values.size or centre.shape == (length,))
+    require(len(axes) < 2)
+    for matrix, panels in zip(axes, sketches, strict=True):
+        require(matrix.dtype == "float32" and len(matrix.shape) == 2 and matrix.shape[0] == length)
+        require(panels.dtype == "uint8" and len(panels.shape) == 1)
 
     sign, k = -1 if metric == "dot" else 1, places.shape[0]
     matrix = sign * reference.pairwise(queries.values, keys.values, metric).value.astype(float)
@@ -344,7 +365,11 @@ def expect_search(
     out = out | np.eye(n, m, dtype=bool) & exclude_self
     out |= filtered_out(n, key_ids, **filters) if filters else False
     matrix = np.hstack([np.where(out, np.inf, matrix), np.full((n, k + 1), np.inf)])
-    least = np.sort(matrix, 1)[:, :k]
+    of_each_id = matrix
+    if distinct_ids:
+        best = [matrix[:, :m][:, key_ids == one].min(1, keepdims=True) for one in set(key_ids)]
+        of_each_id = np.hstack([*best, matrix[:, m:]])
+    least = np.sort(of_each_id, 1)[:, :k]
     return [(Near(sign * least), wide), (Found(matrix, least), "int64")]
 
 

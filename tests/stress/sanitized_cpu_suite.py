@@ -193,11 +193,20 @@ def test_the_screen(dtype):
         codes = run("encode", fields, {"keys": (y, dtype)} | centre, {"codes": (shape, "uint8")})[
             "codes"
         ]
+        width = 16 * int(rng.integers(1, length // 16 + 1))
+        widths = {"axes_columns": width, "axes_width": width}
+        sketched = {"axes": (np.linalg.qr(rng.standard_normal((length, width)))[0], "float32")}
+        inputs = {"keys": (y, dtype)} | centre | sketched
+        rows_of = run("encode", fields | widths, inputs, {"codes": ((count, width + 16), "uint8")})
+        padded = np.pad(rows_of["codes"], [(0, -count % 16), (0, 0)])
+        sketched["sketches"] = padded.reshape(-1, 16, width // 4 + 4, 4).swapaxes(1, 2), "uint8"
         fields = point_fields(dtype, metric.replace("dot", "cosine"), x[None].shape, y[None].shape)
         fields |= {"k": k, "by_product": metric == "dot"}
         outputs = {"distances": ((rows, k), "float32"), "indices": ((rows, k), "int64")}
-        for prepared in ({}, {"codes": (codes, "uint8")} | centre):
-            found = run("search", fields, {"x": (x, dtype), "y": (y, dtype)} | prepared, outputs)
+        coded = {"codes": (codes, "uint8")} | centre
+        for prepared in ({}, coded, coded | sketched):
+            inputs = {"x": (x, dtype), "y": (y, dtype)} | prepared
+            found = run("search", fields | widths, inputs, outputs)
             reference.check_neighbors(*found.values(), x, y, metric, "float32")
 
 

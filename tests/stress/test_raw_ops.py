@@ -3,8 +3,8 @@
 NumPy decides what each call must give: the right answer, or else a refusal.
 """
 
-import contextlib
 import math
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -258,6 +258,12 @@ def test_every_registered_op_is_drawn():
     }  # which test_raw_calls.py holds to be all
 
 
+def to_tensor(array):
+    return (
+        tensor(*array) if "float" in array.dtype else tf.constant(array.values.astype(array.dtype))
+    )
+
+
 def run(name, call, mode):
     def is_input(value):
         return isinstance(value, Array) or (
@@ -265,11 +271,7 @@ def run(name, call, mode):
         )
 
     inputs = {
-        key: tf.constant(value.values.astype(value.dtype))
-        if isinstance(value, Array) and "float" not in value.dtype
-        else tensor(*value)
-        if isinstance(value, Array)
-        else [tensor(*item) for item in value]
+        key: to_tensor(value) if isinstance(value, Array) else list(map(to_tensor, value))
         for key, value in call.items()
         if is_input(value)
     }
@@ -283,6 +285,18 @@ def run(name, call, mode):
     elif mode != "eager":
         function = tf.function(function, autograph=False, jit_compile=mode == "XLA")
     return function(inputs)
+
+
+def check_refused(name, call, mode):
+    try:
+        results = run(name, call, mode)
+    except (tf.errors.InvalidArgumentError, ValueError):
+        return
+    except TypeError as error:  # which a mistake in this file would raise too
+        assert re.search(r"of '[\w>]+' Op|passed to parameter|for attr", str(error)), error
+        return
+    # Eagerly, TensorFlow does not run an op of which no output is asked.
+    assert results == [], "this should have been refused"
 
 
 @pytest.mark.parametrize("name", RAW_OPS)
@@ -299,9 +313,7 @@ def test_an_error_or_the_right_answer(name):
             expected = expect(**call)
         except RefusalError:
             verdicts.add("refused")
-            with contextlib.suppress(tf.errors.InvalidArgumentError, ValueError, TypeError):
-                # Eagerly, TensorFlow does not run an op of which no output is asked.
-                assert run(name, call, mode) == [], "this should have been refused"
+            check_refused(name, call, mode)
             continue
         verdicts.add("answered")
         for result, (truth, dtype) in zip(run(name, call, mode), expected, strict=True):

@@ -40,7 +40,13 @@ _NEIGHBORS = {
     "exclude_self": c_bool,
     **_all(c_void_p, "distances indices"),
 }
-_SEARCH = {**_NEIGHBORS, "by_product": c_bool, **_all(c_void_p, "ids codes centre valid")}
+_AXES = {
+    "axes": ("axes.matrix", c_void_p),
+    "axes_columns": ("axes.columns", c_int64),
+    "axes_width": ("axes.width", c_int64),
+}
+_SEARCH = {**_NEIGHBORS, "by_product": c_bool, **_all(c_void_p, "ids codes centre sketches")}
+_SEARCH |= _AXES | {"distinct_ids": c_bool, "valid": c_void_p}
 _SEARCH |= _all(c_int64, "excluded_rows excluded_per_query") | {"excluded": c_void_p}
 _SEARCH |= {"ragged_count": c_int64, **_all(c_void_p, "ragged spans")}
 _SEARCH |= _all(c_int64, "attribute_count where_rows") | _all(c_void_p, "attributes where")
@@ -99,6 +105,7 @@ ARGS = {
         "EncodeArgs",
         _all(c_int32, "dtype form") | _all(c_int64, "rows length"),
         **_all(c_void_p, "keys centre codes"),
+        **_AXES,
     ),
     "cross_entropy": _structure(
         "CrossEntropyArgs",

@@ -13,7 +13,7 @@ from reference import normal
 import tf_normops
 from tf_normops import layers, losses
 from tf_normops._arguments import Exclusions, float_tensor, point_matrices
-from tf_normops._ops.nearest_neighbors import ENCODE_KEYS, Columns, search
+from tf_normops._ops.search import ENCODE_KEYS, Columns, search
 from tf_normops._tensors import COMPUTE_DTYPES
 
 

@@ -1,7 +1,5 @@
 """The mining losses as one op."""
 
-import dataclasses
-
 import tensorflow as tf
 
 from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE, differences_beat_matmuls
@@ -40,7 +38,7 @@ def _gradient(op: tf.Operation, dloss: tf.Tensor, *_: tf.Tensor) -> Gradients:
     return [dx, None, dweights, dmargin]
 
 
-# Models that were stored with 0.2.0 hold this op, which always computes its gradients.
-_RELEASED = Op("MiningLoss", ("rule", "metric"), _stock, _gradient, saved_outputs=3)
-MINING_LOSS = dataclasses.replace(_RELEASED, name="MiningLossV2", saves_gradients=True)
-_GRAD = gradient_op(_RELEASED, inputs=4)
+MINING_LOSS = Op(
+    "MiningLossV2", ("rule", "metric"), _stock, _gradient, saved_outputs=3, saves_gradients=True
+)
+_GRAD = gradient_op(MINING_LOSS, inputs=4)

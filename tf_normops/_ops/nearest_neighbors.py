@@ -1,41 +1,25 @@
-"""nearest_neighbors, and the search that an index builds on.
+"""nearest_neighbors. It runs on the search op, or on a plain one that has a CUDA kernel too."""
 
-Its ops have one gradient and one stock form. The plain one has a CUDA kernel too.
-"""
-
-import math
-import os
-import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.pairwise_distance import differences_beat_matmuls
+from tf_normops._ops.search import Columns, eager_parts, search, stock_search
 from tf_normops._ops.search_gradient import search_gradient
-from tf_normops._runtime import library
 from tf_normops._runtime.devices import targets_cpu
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
-from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.bounds import size_may_depend_on_data
-from tf_normops._stock.filters import KeyFacts, Queries
-from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS, between_rows
-from tf_normops._stock.search import ShortlistSearch
+from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS
 from tf_normops._tensors import (
     COMPUTE_DTYPES,
-    HOST,
     Tensors,
-    ceil_div,
-    int64,
     most,
     size,
-    take_rows,
     with_shape,
 )
-
-# About as many multiplications as the kernels, which are for Linux only, make in a second.
-_WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
 
 
 @unconverted
@@ -91,7 +75,7 @@ def nearest_neighbors(
             checks.require(exclude.values < count, rule, exclude.values)
         columns = Columns(keys, used=count)
         distances, indices = search(
-            checks.guard(queries), columns, k, metric, exclude, None, exclude_self, name
+            checks.guard(queries), columns, k, metric, exclude, exclude_self=exclude_self, name=name
         )
         indices = checks.guard_indices(indices)
     return tf.cast(distances, queries.dtype), indices
@@ -127,136 +111,6 @@ def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Any, metric: str) -> bool:
     )
 
 
-def eager_parts(queries: tf.Tensor, keys: Any, k: Any) -> list[slice]:
-    """Python notices Ctrl-C only between ops, so a long eager search takes its queries in parts."""
-    if not tf.executing_eagerly():
-        return [slice(None)]
-    rows, (count, length) = queries.shape[0], keys.shape
-    work = rows * (count * (length + 16) + 2**12 * int(k))
-    # A call with very few queries would sum in another order, and so change the last bits.
-    parts = max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1)
-    return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
-
-
-class Columns(NamedTuple):
-    """Keys, and what is known of each: tensors, arrays or variables, and None for the rest.
-
-    Only the first `used` rows are searched.
-    """
-
-    keys: Any
-    ids: Any = None
-    attributes: Any = None
-    squares: Any = None  # of key_squares, for the stock form
-    codes: Any = None  # of encode_keys, for the kernel
-    centre: Any = None  # which the codes are about
-    used: Any = None
-    valid: Any = None  # false for a row without a key
-
-    def needed(self, has_where: bool) -> "Columns":
-        """Only those that a search reads here, so that an export holds no others."""
-        unneeded = ["squares"] if SEARCH.kernel_can_run() else ["codes", "centre"]
-        if not has_where:
-            unneeded.append("attributes")
-        return self._replace(**dict.fromkeys(unneeded))
-
-
-def unfilled_distance(metric: str) -> float:
-    return -math.inf if metric == "dot" else math.inf
-
-
-@unconverted
-def search(
-    queries: tf.Tensor,
-    columns: Columns,
-    k: Any,
-    metric: str,
-    exclude: arguments.Exclusions | None = None,
-    where: tf.Tensor | None = None,
-    exclude_self: bool = False,
-    name: str | None = None,
-) -> Tensors:
-    """Distances in the compute type, and indices. Every negative value of `where` matches all."""
-    wide, by_kernel = COMPUTE_DTYPES[queries.dtype], SEARCH.kernel_can_run()
-    columns = columns.needed(has_where=where is not None)
-    dtypes = Columns(queries.dtype, tf.int64, tf.int64, wide, tf.uint8, wide, tf.int64, tf.bool)
-    keys, ids, attributes, squares, codes, centre, used, valid = (
-        tf.constant([], dtype) if column is None else column
-        for column, dtype in zip(columns, dtypes, strict=True)
-    )
-    no_columns, nothing = tf.zeros([1, 0], tf.int64), tf.zeros([0], tf.int64)
-    values, spans = exclude or (no_columns, None)
-    dense, ragged, spans = (
-        (values, nothing, nothing) if spans is None else (no_columns, values, spans)
-    )
-
-    def call(
-        queries: tf.Tensor, dense: tf.Tensor, spans: tf.Tensor, where: tf.Tensor, **attrs: Any
-    ) -> Tensors:
-        inputs = [queries, keys, used, tf.zeros([k, 0], tf.int32), dense, ids, codes, centre]
-        inputs += [squares, ragged, spans, valid, attributes, where]
-        return SEARCH(*inputs, metric=metric, name=name, **attrs)
-
-    by_query = [queries, dense, spans, no_columns if where is None else where]
-    if not by_kernel or len(parts := eager_parts(queries, keys, k)) == 1:
-        return call(*by_query, exclude_self=exclude_self)
-    # A result that cannot fit must fail now, and not after hours of parts that do.
-    rows = len(queries)
-    tf.raw_ops.Empty(shape=[rows, k], dtype=tf.int64)
-    if exclude_self:
-        own = tf.range(rows, dtype=tf.int64)[:, None]
-        by_query[1] = tf.concat([tf.broadcast_to(dense, [rows, dense.shape[1]]), own], 1)
-    results = [
-        call(
-            *(given[part] if len(given) == rows else given for given in by_query),
-            exclude_self=False,
-        )
-        for part in parts
-    ]
-    return [tf.concat(pieces, 0) for pieces in zip(*results, strict=True)]
-
-
-def encode_keys(keys: tf.Tensor, centre: tf.Tensor, metric: str) -> tf.Tensor:
-    """The codes that the CPU's kernel screens by. Without kernels, they have no columns."""
-    if library.ops is None:
-        return tf.zeros([size(keys), 0], tf.uint8)
-    with tf.device(HOST):
-        return ENCODE_KEYS.raw(keys, centre, metric)
-
-
-def _stock_search(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
-    """Of SearchV2, or of Search, which lacks the last five inputs."""
-    queries, keys, count, places = inputs[:4]
-    queries, keys, places = (with_shape(t, [None, None]) for t in (queries, keys, places))
-    if places.shape[0] == 0:
-        return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
-    optional = [None if t.shape.num_elements() == 0 else t for t in inputs[4:]]
-    optional += [None] * (10 - len(optional))
-    exclude, ids, _, _, squares, ragged, spans, valid, attributes, where = optional
-    exclude, where = (
-        None if t is None or t.shape[1:] == [0] else with_shape(t, [None, None])
-        for t in (exclude, where)
-    )
-    if exclude is not None and exclude.shape[1] is None and current_scope().portable:
-        # ONNX Runtime reshapes nothing that is empty, so the rows get one place of padding.
-        exclude = tf.pad(exclude, [[0, 0], [0, 1]], constant_values=-1)
-    count = tf.minimum(count, tf.cast(size(keys), tf.int64))
-    if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
-        keys, where = tf.zeros([1, size(keys, 1)], keys.dtype), None
-
-    own = int64(tf.range(size(queries))) if exclude_self else None
-    asked = Queries(queries, own, exclude, None if ragged is None else spans, where)
-    facts = KeyFacts(count, ids, valid, attributes)
-    indices = ShortlistSearch(asked, keys, facts, ragged, squares, size(places), metric).indices()
-
-    # The keys that were found are measured again, this time with a gradient.
-    filled = indices >= 0
-    found = take_rows(keys, tf.maximum(indices, 0))
-    found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
-    distances = between_rows(queries[:, None], found, metric)
-    return tf.where(filled, distances, unfilled_distance(metric)), indices
-
-
 def _stock_neighbors(
     queries: tf.Tensor, keys: tf.Tensor, *, k: int, Tout: tf.DType, **attrs: Any
 ) -> Tensors:
@@ -264,13 +118,7 @@ def _stock_neighbors(
     checks = arguments.Checks("nearest_neighbors")
     _require_enough_keys(checks, k, keys, attrs["exclude_self"])
     count = tf.cast(size(keys), tf.int64)
-    return _stock_search(checks.guard(queries), keys, count, tf.zeros([k, 0]), **attrs)
-
-
-def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *, metric: str) -> Tensors:
-    """Bytes of 255 mark a key that has no codes, which the screen always lets through."""
-    width = ceil_div(size(keys, 1), 16) * 16 + 16  # CodeBytes of cc/core/search_args.h
-    return [tf.fill([size(keys), width], tf.constant(255, tf.uint8))]
+    return stock_search(checks.guard(queries), keys, count, k=k, **attrs)
 
 
 _NEIGHBORS = Op(
@@ -283,7 +131,3 @@ _NEIGHBORS = Op(
         {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
     ),
 )
-# Models that were stored with 0.2.0 hold this op, which has no filter but a dense `exclude`.
-Op("Search", ("exclude_self", "metric"), _stock_search, search_gradient)
-SEARCH = Op("SearchV2", ("exclude_self", "metric"), _stock_search, search_gradient)
-ENCODE_KEYS = Op("EncodeKeys", ("metric",), _stock_codes)

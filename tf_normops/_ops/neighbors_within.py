@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import eager_parts
+from tf_normops._ops.search import eager_parts
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.metrics import SEARCH_METRICS

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._ops.search import Columns
 
 # Rows that were added after the sorting are scanned, until they are more than this share of all.
 _MOST_UNSORTED_SHARE = 1 / 16
@@ -27,14 +27,16 @@ class IdLookup:
 
     def rows(self, ids: np.ndarray, used: int) -> np.ndarray:
         """Among the first `used`. Each row comes once, in no particular order."""
-        column = self.column[:used]
-        if used - len(self._order) > _MOST_UNSORTED_SHARE * used:
-            self._order = np.argsort(column, kind="stable")
-        order, ids = self._order, np.unique(ids)
-        ordered, later = np.split(column, [len(order)])
+        order = self._order  # which another thread may have made for more rows, or be replacing
+        if used - len(order) > _MOST_UNSORTED_SHARE * used:
+            order = self._order = np.argsort(self.column[:used], kind="stable")
+        ids = np.unique(ids)
+        ordered = self.column[: len(order)]
+        later = self.column[len(order) : used]
         begins = np.searchsorted(ordered, ids, "left", order)
         counts = np.searchsorted(ordered, ids, "right", order) - begins
         # The places of each id run from its begin, and those of all ids are listed end to end.
         places = np.repeat(begins - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
         later_rows = len(order) + np.flatnonzero(np.isin(later, ids, kind="sort"))
-        return np.concatenate([order[places], later_rows])
+        rows: np.ndarray = np.concatenate([order[places], later_rows])
+        return rows[rows < used]

@@ -15,7 +15,7 @@ from collections.abc import Collection
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._ops.search import Columns
 from tf_normops._retrieval.key_store import History, KeyStore
 from tf_normops._retrieval.table import rows_for
 from tf_normops._runtime.private_api import array_view
@@ -78,7 +78,7 @@ def is_entry(name: str) -> bool:
 def entry_dtype(name: str, keys_dtype: tf.DType) -> tf.DType:
     wide = COMPUTE_DTYPES[keys_dtype]
     dtypes = {"keys": keys_dtype, "squares": wide, "centre": wide}
-    dtypes |= {"codes": tf.uint8, "valid": tf.bool}
+    dtypes |= {"codes": tf.uint8, "axes": tf.float32, "sketches": tf.uint8, "valid": tf.bool}
     return dtypes.get(_column_of(name) or name, tf.int64)
 
 

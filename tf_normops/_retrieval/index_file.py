@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._ops.search import Columns
 from tf_normops._retrieval import buffers
 from tf_normops._retrieval.key_store import History, Snapshot
 from tf_normops._retrieval.table import pieces

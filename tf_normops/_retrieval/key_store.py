@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._ops.search import Columns
 from tf_normops._retrieval import buffers, table, versioned
 from tf_normops._retrieval.id_lookup import IdLookup
+from tf_normops._retrieval.principal_axes import MIN_SKETCHED_KEYS
 from tf_normops._retrieval.table import Layout
 from tf_normops._runtime.trackables import Entries, SavedByOwner, SavedValues
 from tf_normops._stock.search import RUN_LENGTH
@@ -65,6 +66,7 @@ class Snapshot(NamedTuple):
     # The host's own copies of two columns, so that a change downloads nothing from a GPU.
     valid: np.ndarray
     ids: IdLookup
+    built_size: int  # of the table when it was built, and its axes were fitted
     version: int = 0
 
     @property
@@ -76,15 +78,19 @@ class Snapshot(NamedTuple):
         keys, attributes = self.columns.keys, self.columns.attributes
         return Columns(keys=keys, ids=self.ids.column, attributes=attributes, valid=self.valid)
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """Those of the keys that have one of these ids, in the order of adding."""
+        rows = np.sort(self.ids.rows(ids, self.used))
+        return rows[self.valid[rows]]
+
     def without(self, ids: np.ndarray | None) -> "Snapshot":
         """A draft with a mask of its own, from which the keys of these ids are gone."""
         valid = self.valid.copy()
         if ids is None:
             return self._replace(valid=valid)
-        rows = self.ids.rows(ids, self.used)
-        size = self.size - int(np.count_nonzero(valid[rows]))
+        rows = self.rows_of(ids)
         valid[rows] = False
-        return self._replace(valid=valid, size=size)
+        return self._replace(valid=valid, size=self.size - len(rows))
 
 
 class KeyStore:
@@ -117,6 +123,9 @@ class KeyStore:
             squares=[None],
             codes=[None, None],
             centre=[layout.length],
+            axes=[layout.length, None],
+            sketch_width=[],
+            sketches=[None],
             used=[],
             valid=[None],
         )
@@ -220,6 +229,9 @@ class KeyStore:
             return False
         if len(kept.columns.codes) < kept.rows:  # a rebuilding has failed after it dropped them
             return False
+        has_room_for_axes = kept.columns.axes.shape[1] > 0
+        if has_room_for_axes and size >= max(2 * kept.built_size, MIN_SKETCHED_KEYS):
+            return False  # they are fitted again
         if end > kept.rows or size < _MIN_VALID_SHARE * end:
             return False
         # A stock search that is under way multiplies the spare rows too, and takes them as finite.
@@ -244,14 +256,25 @@ class KeyStore:
         now = self.snapshot()
         if now.columns.codes.shape.num_elements() > table.PIECE_COORDINATES:
             no_codes = buffers.zeros([0, 0], tf.uint8, self.layout.device)
-            self._commit(now._replace(columns=now.columns._replace(codes=no_codes)))
+            no_sketches = buffers.zeros([0], tf.uint8, self.layout.device)
+            columns = now.columns._replace(codes=no_codes, sketches=no_sketches)
+            self._commit(now._replace(columns=columns))
 
     def _built(self, parts: list[Columns], rows: int, history: History) -> Snapshot:
         columns = self.layout.table(parts, rows, history.attribute_count)
         ids = IdLookup(rows)
         size = ids.write(0, parts)
         valid = np.arange(rows) < size
-        return Snapshot(self.layout.with_codes(columns), history, size, size, valid, ids)
+        columns = self.layout.with_codes(columns, self._fixed_axes())
+        return Snapshot(columns, history, size, size, valid, ids, built_size=size)
+
+    def _fixed_axes(self) -> int | None:
+        """The number of axes that the sketches have room for, where their shapes must stay."""
+        if self._capacity is not None:
+            return self.layout.max_sketch_width() if self._capacity >= MIN_SKETCHED_KEYS else 0
+        if self._is_read_by_xla:
+            return int(self.snapshot().columns.axes.shape[1])
+        return None
 
     def _commit(self, new: Snapshot) -> None:
         old = self.snapshot()

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.nearest_neighbors import Columns, encode_keys
-from tf_normops._retrieval import buffers
+from tf_normops._ops.search import Columns, encode_keys
+from tf_normops._retrieval import buffers, sketches
+from tf_normops._retrieval.principal_axes import fitted_axes
 from tf_normops._runtime.private_api import array_view
 from tf_normops._stock.search import RUN_LENGTH
 from tf_normops._stock.similarity import key_squares
@@ -33,11 +34,12 @@ def _slices(count: int, length: int) -> Iterator[slice]:
         yield slice(first, min(first + step, count))
 
 
-def pieces(part: Columns) -> Iterator[Columns]:
-    """Its valid rows, as small parts that are made only when they are needed."""
-    valid_rows = None if part.valid is None else np.flatnonzero(part.valid)
-    for places in _slices(key_count(part), part.keys.shape[1]):
-        rows = places if valid_rows is None else valid_rows[places]
+def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]:
+    """The chosen rows, or else the valid ones, as small parts that are made only when needed."""
+    if chosen is None and part.valid is not None:
+        chosen = np.flatnonzero(part.valid)
+    for places in _slices(len(part.ids if chosen is None else chosen), part.keys.shape[1]):
+        rows = places if chosen is None else chosen[places]
         yield Columns(
             keys=buffers.take_rows(part.keys, rows),
             ids=buffers.take_rows(part.ids, rows),
@@ -70,6 +72,9 @@ class Layout:
             squares=buffers.zeros([rows], wide, self.device),
             codes=buffers.zeros([rows, 0], tf.uint8, self.device),
             centre=buffers.zeros([self.length], wide, self.device),
+            axes=buffers.zeros([self.length, 0], tf.float32, self.device),
+            sketch_width=buffers.zeros([], tf.int64, self.device),
+            sketches=buffers.zeros([0], tf.uint8, self.device),
         )
         self.write(table, 0, parts)
         return self.with_valid_rows(table, size, np.arange(rows) < size)
@@ -100,11 +105,18 @@ class Layout:
             buffers.write_rows(table.attributes, first, piece.attributes)
             if table.codes.shape.num_elements():
                 buffers.write_rows(table.codes, first, encode_keys(keys, table.centre, self.metric))
+                sketches.write(table, first, keys, self.metric)
             first += len(piece.ids)
         return True
 
-    def with_codes(self, table: Columns) -> Columns:
-        """For a new table. Only the CPU's kernel reads codes, so a GPU's table gets none."""
+    def max_sketch_width(self) -> int:
+        return sketches.max_width(self.length, self.dtype) if buffers.is_host(self.device) else 0
+
+    def with_codes(self, table: Columns, fixed_axes: int | None = None) -> Columns:
+        """For a new table. Only the CPU's kernel reads codes, so a GPU's table gets none.
+
+        It gets sketches too where they pay. `fixed_axes` is the room that they must take.
+        """
         if not buffers.is_host(self.device):
             return table
         size = int(table.used)
@@ -120,4 +132,11 @@ class Layout:
         for rows in _slices(size, self.length):
             keys = buffers.take_rows(table.keys, rows)
             buffers.write_rows(codes, rows.start, encode_keys(keys, centre, self.metric))
-        return table._replace(codes=codes, centre=centre)
+        table = table._replace(codes=codes, centre=centre)
+
+        most_axes = self.max_sketch_width() if fixed_axes is None else fixed_axes
+        axes = fitted_axes(table, self.metric, most_axes)
+        table = sketches.with_room(table, axes, fixed_axes, self.metric)
+        for rows in _slices(size, self.length):
+            sketches.write(table, rows.start, buffers.take_rows(table.keys, rows), self.metric)
+        return table

@@ -156,7 +156,7 @@ def gradient_op(
         gradients = [gradient for gradient in found if gradient is not None]
         return [gradient for i, gradient in enumerate(gradients) if not counts or keep[i]]
 
-    name, attrs = f"{forward.name}Grad", (*forward.attrs, *counts)
+    name, attrs = f"{forward.name.removesuffix('V2')}Grad", (*forward.attrs, *counts)
     return Op(name, attrs, stock, None, batched_inputs, forward.float_attrs)
 
 

@@ -14,6 +14,7 @@ Every shape is one that XLA can work out. Outside XLA, and but for a ragged `exc
 ops that ONNX and LiteRT have.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -54,6 +55,8 @@ from tf_normops._tensors import (
 _BLOCK_ELEMENTS = {"CPU": 2**24, "GPU": 3 * 2**26}
 # The finer estimate takes so many queries at once, and makes a few tensors of so many elements.
 _FINE_QUERIES, _FINE_ELEMENTS = 256, 2**24
+# With distinct ids, so many queries at once get a shortlist that is so many times as long.
+_DEEP_QUERIES, _DEEPENING = 16, 8
 # A long row is searched in runs of so many keys. Any other number of keys costs a padded copy.
 RUN_LENGTH = 32
 
@@ -120,7 +123,9 @@ class ShortlistSearch:
         squares: tf.Tensor | None,
         k: Any,
         metric: str,
+        distinct_ids: bool,
     ) -> None:
+        self._distinct = facts.ids if distinct_ids else None  # the ids that must not repeat
         self._keys = keys = in_compute_type(at_bound(tf.stop_gradient(keys)))
         self._filter = Filter(size(keys), facts, given, ragged)
         self._count, self._k, self._metric = int64(facts.count), k, metric
@@ -137,6 +142,8 @@ class ShortlistSearch:
         # Beyond many of the nearest keys, the next ones lie closer together.
         if self._filter.excludes_many:
             self._length += 16
+        if self._distinct is not None:  # several keys of a shortlist may share an id
+            self._length += 3 * k
 
     def indices(self) -> tf.Tensor:
         """`(N, k)`, in int64, and -1 where a place cannot be filled."""
@@ -149,6 +156,9 @@ class ShortlistSearch:
             size(queries.points),
             self._block_queries(),
         )
+        if self._distinct is not None:
+            rows = least(size(queries.points), _DEEP_QUERIES)
+            found, certain = _search_again(self._deeper_search(), rows, queries, found, certain)
         if self._in_tf32:
             most_rows = least(self._filter.most_queries(_FINE_ELEMENTS), _FINE_QUERIES)
             rows = least(size(queries.points), most_rows)
@@ -177,6 +187,12 @@ class ShortlistSearch:
         eligible = tf.pad(tf.cast(self._filter.eligible, tf.float32), padding[:1]) > 0
         columns = [keys, squares, eligible]
         return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
+
+    def _deeper_search(self) -> Callable[[Queries], Tensors]:
+        """For a query whose shortlist has been filled by the keys of fewer than k ids."""
+        deeper = copy.copy(self)
+        deeper._length = self._length * _DEEPENING
+        return deeper._first_search()
 
     def _by_matmul(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
         """`columns` holds the keys, their squares, and which of them are eligible."""
@@ -314,8 +330,27 @@ class ShortlistSearch:
         # ONNX's converter keeps a NaN out of the result only for this very condition.
         merit = tf.where(tf.not_equal(distances, distances), lowest * 0.9999995, merit)
         merit = tf.where(valid, merit, -math.inf)
-        order = tf.math.top_k(merit, self._k).indices
-        return tf.gather(tf.where(valid, indices, -1), order, batch_dims=1), order
+        found = tf.where(valid, indices, -1)
+        if self._distinct is None:
+            order = tf.math.top_k(merit, self._k).indices
+            return tf.gather(found, order, batch_dims=1), order
+        ids = tf.gather(self._distinct, tf.minimum(indices, self._last_key))
+        order, is_filled = _best_of_each_id(merit, ids, self._k)
+        return tf.where(is_filled, tf.gather(found, order, batch_dims=1), -1), order
+
+
+def _best_of_each_id(merit: tf.Tensor, ids: tf.Tensor, k: Any) -> Tensors:
+    """The columns of each row's k best ids, by each one's best column, and whether there is one."""
+    columns = size(merit, 1)
+    by_merit = tf.math.top_k(merit, columns).indices
+    # A top-k is stable, so each run of one id begins with its best rank.
+    sorted_ids, ranks = tf.math.top_k(tf.gather(ids, by_merit, batch_dims=1), columns)
+    previous_ids = tf.concat([sorted_ids[:, :1] - 1, sorted_ids[:, :-1]], 1)
+    no_rank = int64(columns)
+    ranks = tf.where(tf.equal(sorted_ids, previous_ids), no_rank, int64(ranks))
+    best_ranks = -tf.math.top_k(-ranks, k).values
+    order = tf.gather(by_merit, tf.minimum(best_ranks, no_rank - 1), batch_dims=1)
+    return order, best_ranks < no_rank
 
 
 def _search_again(

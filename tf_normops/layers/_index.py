@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import Columns, search, unfilled_distance
+from tf_normops._ops.search import Columns, search, unfilled_distance
 from tf_normops._retrieval import index_checkpoint, index_file
 from tf_normops._retrieval.key_store import MAX_KEYS, History, KeyStore
 from tf_normops._retrieval.table import Layout, key_count, pieces
@@ -17,11 +17,13 @@ from tf_normops._runtime.private_api import (
     tracing_for_xla,
     unconverted,
 )
+from tf_normops._runtime.scopes import is_export
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
-from tf_normops._tensors import size
+from tf_normops._tensors import size, with_shape
 from tf_normops.layers import _index_arguments as index_arguments
 from tf_normops.layers._base import Layer, Shape, register
+from tf_normops.layers._index_arguments import Predicate
 
 # Several threads may each make the first use of an index, and only one store must come of that.
 _building = threading.Lock()
@@ -42,12 +44,15 @@ class NearestNeighbors(HasOwnEntries, Layer):
         k: How many keys each query gets.
         metric: As in `tf_normops.nearest_neighbors`.
         capacity: The most keys that it will hold, which lets it grow under XLA.
+        distinct_ids: Whether an id comes once in a query's results, for the best of its keys.
 
     Call args:
         queries: Of shape `(N, D)`.
         exclude: The ids that a query must not be given: `(N, E)` or ragged, or `(E,)` for all.
         where: `(N, A)`, or `(A,)` for all queries. A key is eligible if its attributes equal this
-            in every column that is not `tf_normops.ANY`.
+            in every column that is not `tf_normops.ANY`. Or a function from the `(M, A)` attributes
+            to `(M,)` booleans, which say for all queries which keys are eligible.
+        k: In place of the layer's, for this call. It may be a scalar tensor.
 
     >>> index = tf_normops.layers.NearestNeighbors(k=2)
     >>> index.add([[0.0], [5.0], [3.0]], ids=[70, 80, 90])
@@ -62,13 +67,18 @@ class NearestNeighbors(HasOwnEntries, Layer):
     _has_state = True
 
     def __init__(
-        self, k: int = 10, metric: str = "euclidean", *, capacity: int | None = None, **kwargs: Any
+        self,
+        k: int = 10,
+        metric: str = "euclidean",
+        *,
+        capacity: int | None = None,
+        distinct_ids: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**{"autocast": False, **kwargs})
         name = type(self).__name__
-        self.k = arguments.integer(name, "k", k)
-        if self.k < 1:
-            raise ValueError(f"{name}: k is {k}, but must be 1 or more")
+        self.k = index_arguments.constant_k(name, k)
+        self.distinct_ids = bool(distinct_ids)
         self._metric = arguments.choice(name, "metric", metric, SEARCH_METRICS)
         if capacity is not None:
             capacity = arguments.integer(name, "capacity", capacity)
@@ -127,13 +137,22 @@ class NearestNeighbors(HasOwnEntries, Layer):
                 f"{function}: {argument} has shape {shape}, but this index takes (rows, {length})"
             )
 
-    def contents(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The keys, their ids and their attributes, in the order of adding."""
-        self._require_eager("contents")
+    def contents(self, ids: Any = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The keys, their ids and their attributes, in the order of adding.
+
+        Args:
+            ids: If given, only the keys that have one of these. Unknown ids are skipped.
+        """
+        name = self._require_eager("contents")
+        if ids is not None:
+            ids = arguments.integer_array(name, "ids", ids).ravel()
         if not self.built:
             return tf.zeros([0, 0], self.dtype), tf.zeros([0], tf.int64), tf.zeros([0, 0], tf.int64)
-        held = self._store.snapshot().contents()
-        found = [Columns(held.keys[:0], held.ids[:0], held.attributes[:0]), *pieces(held)]
+        snapshot = self._store.snapshot()
+        held = snapshot.contents()
+        found = list(pieces(held, None if ids is None else snapshot.rows_of(ids)))
+        if not found:
+            found = [Columns(held.keys[:0], held.ids[:0], held.attributes[:0])]
         keys = tf.concat([piece.keys for piece in found], 0)
         ids = tf.concat([piece.ids for piece in found], 0)
         return keys, ids, tf.concat([piece.attributes for piece in found], 0)
@@ -188,14 +207,18 @@ class NearestNeighbors(HasOwnEntries, Layer):
             self._store.change(name, added, added.ids if replaces else None)
 
     @unconverted
-    def __call__(self, queries: Any, exclude: Any = None, where: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, queries: Any, exclude: Any = None, where: Any = None, k: Any = None, **kwargs: Any
+    ) -> Any:
         queries, filters = index_arguments.for_keras(
             type(self).__name__, queries, exclude, where, tf.as_dtype(self.dtype)
         )
+        if k is not None:
+            kwargs["k"] = index_arguments.k_for_keras(type(self).__name__, k)
         return super().__call__(queries, **filters, **kwargs)
 
     def call(
-        self, queries: tf.Tensor, exclude: Any = None, where: Any = None
+        self, queries: tf.Tensor, exclude: Any = None, where: Any = None, k: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         name = type(self).__name__
         checks = arguments.Checks(name)
@@ -208,18 +231,24 @@ class NearestNeighbors(HasOwnEntries, Layer):
             )
         if exclude is not None:
             exclude = arguments.exclusions(checks, exclude, queries)
-        is_valid = None
-        if where is not None:
-            where, is_valid = arguments.where(checks, where, queries)
+        k = self.k if k is None else index_arguments.k_or_tensor(checks, k)
+        predicate = where if callable(where) else None
+        wanted = is_valid = None
+        if where is not None and predicate is None:
+            wanted, is_valid = arguments.where(checks, where, queries)
 
         if tracing_for_xla():
             with tf.init_scope():
-                self._store.prepare_for_xla(None if where is None else where.shape[1])
+                self._store.prepare_for_xla(None if wanted is None else wanted.shape[1])
         columns = self._store.columns_for_search(has_where=where is not None)
-        if where is not None:
-            where = _for_attributes(checks, where, columns)
+        if wanted is not None:
+            wanted = _for_attributes(checks, wanted, columns)
+        if predicate is not None:
+            columns = columns._replace(valid=self._passing(name, predicate, columns))
         queries = checks.guard(queries)
-        distances, indices = search(queries, columns, self.k, self.metric, exclude, where)
+        distances, indices = search(
+            queries, columns, k, self.metric, exclude, wanted, distinct_ids=self.distinct_ids
+        )
 
         indices = checks.guard_indices(indices)
         if is_valid is not None:
@@ -228,17 +257,46 @@ class NearestNeighbors(HasOwnEntries, Layer):
         ids = tf.gather(columns.ids, tf.maximum(indices, 0))
         return tf.cast(distances, self.dtype), tf.where(indices < 0, indices, ids)
 
+    def _passing(self, name: str, predicate: Predicate, columns: Columns) -> tf.Tensor:
+        """The valid rows that pass. A new index has no attributes for the predicate to read."""
+
+        def apply(attribute_count: int | None) -> tf.Tensor:
+            attributes = with_shape(columns.attributes, [None, attribute_count])
+            return columns.valid & index_arguments.predicate_result(name, predicate, attributes)
+
+        def is_new() -> tf.Tensor:
+            return tf.equal(size(columns.attributes, 1), 0) & tf.equal(columns.used, 0)
+
+        if tf.executing_eagerly():
+            return columns.valid if not columns.attributes.shape[1] and is_new() else apply(None)
+        if not tracing_for_xla() and not is_export():  # `reset` may yet free their number
+            return tf.cond(is_new(), lambda: columns.valid, lambda: apply(None))
+        with tf.init_scope():
+            attribute_count = self._store.snapshot().history.attribute_count
+        if attribute_count is None:
+            raise ValueError(
+                f"{name}: where is a function, but the index has no attributes yet; add keys "
+                "before you compile or export the search"
+            )
+        return apply(attribute_count)
+
     def compute_output_shape(self, queries_shape: Shape) -> tuple[Shape, Shape]:
         return (queries_shape[0], self.k), (queries_shape[0], self.k)
 
     def compute_output_spec(
-        self, queries: keras.KerasTensor, exclude: Any = None, where: Any = None
+        self, queries: keras.KerasTensor, exclude: Any = None, where: Any = None, k: Any = None
     ) -> tuple[Any, Any]:
-        shape = (queries.shape[0], self.k)
+        k = self.k if k is None else k
+        shape = (queries.shape[0], k if isinstance(k, int) else None)
         return keras.KerasTensor(shape, self.dtype), keras.KerasTensor(shape, "int64")
 
     def get_config(self) -> dict[str, Any]:
-        options = {"k": self.k, "metric": self.metric, "capacity": self.capacity}
+        options = {
+            "k": self.k,
+            "metric": self.metric,
+            "capacity": self.capacity,
+            "distinct_ids": self.distinct_ids,
+        }
         return {**super().get_config(), **options}
 
     @property

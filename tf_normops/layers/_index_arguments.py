@@ -1,5 +1,6 @@
 """Converts and checks what the methods of the index are given."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,9 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import Columns
+from tf_normops._ops.search import Columns
 from tf_normops._runtime.private_api import called_from, unconverted
+from tf_normops._tensors import with_shape
 from tf_normops.layers._base import Shape
+
+Predicate = Callable[[tf.Tensor], tf.Tensor]
+# The stock search counts the places of a shortlist, many times k, in 32 bits.
+_MAX_K = 2**24
 
 
 def added_keys(function: str, keys: Any, ids: Any, attributes: Any, dtype: tf.DType) -> Columns:
@@ -51,6 +57,38 @@ def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Sha
     return array
 
 
+def constant_k(function: str, k: Any) -> int:
+    value = arguments.integer(function, "k", k)
+    if not 1 <= value <= _MAX_K:
+        raise ValueError(f"{function}: k is {value}, but must be from 1 to {_MAX_K}")
+    return value
+
+
+def k_for_keras(function: str, k: Any) -> Any:
+    """A constant becomes an int, which a model's config can hold."""
+    return k if _is_symbolic(k) or arguments.is_variable(k) else constant_k(function, k)
+
+
+def k_or_tensor(checks: arguments.Checks, k: Any) -> int | tf.Tensor:
+    function = checks.function
+    if not arguments.is_variable(k):
+        return constant_k(function, k)
+    k = arguments.scalar(function, "k", arguments.integers(function, "k", k), tf.int64)
+    is_valid = (k >= 1) & (k <= _MAX_K)
+    checks.require(is_valid, f"k must be from 1 to {_MAX_K}, but is", k)
+    return tf.cast(tf.where(is_valid, k, tf.ones_like(k)), tf.int32)
+
+
+def predicate_result(function: str, predicate: Predicate, attributes: tf.Tensor) -> tf.Tensor:
+    passes = arguments.tensor(function, "the result of where", predicate(attributes))
+    if passes.dtype != tf.bool or not passes.shape.is_compatible_with(attributes.shape[:1]):
+        raise ValueError(
+            f"{function}: where has returned {passes.dtype.name} of shape {passes.shape}, but must "
+            f"return one boolean for each row of the attributes, whose shape is {attributes.shape}"
+        )
+    return with_shape(passes, [None])
+
+
 @unconverted
 def for_keras(
     function: str, queries: Any, exclude: Any, where: Any, dtype: tf.DType
@@ -69,7 +107,9 @@ def for_keras(
         queries = arguments.real_tensor(function, "queries", queries, dtype)
     convert = {"exclude": arguments.id_lists, "where": arguments.where_tensor}
     return queries, {
-        name: value if _is_symbolic(value) else convert[name](function, value)
+        name: value
+        if _is_symbolic(value) or (name == "where" and callable(value))
+        else convert[name](function, value)
         for name, value in filters.items()
     }
 
@@ -80,6 +120,11 @@ def _is_symbolic(value: Any) -> bool:
 
 def _in_a_model(function: str, argument: str, value: Any, queries: keras.KerasTensor) -> Any:
     """A filter of a functional model. One that is being loaded from a file is never refused."""
+    if callable(value):
+        raise TypeError(
+            f"{function}: {argument} is a function, which Keras could not save with a model of "
+            "keras.Input; pass it inside the call of a layer of your own, or in a tf.function"
+        )
     is_loading = called_from("functional_from_config")
     if _is_symbolic(value):
         has_a_batch_axis = len(value.shape) == 1 and value.shape[0] in (None, queries.shape[0])

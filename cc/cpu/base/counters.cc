@@ -2,6 +2,7 @@
 
 extern "C" int64_t tf_normops_streamed_tasks() { return normops::cpu::streamed_tasks; }
 extern "C" int64_t tf_normops_screened_tasks() { return normops::cpu::screened_tasks; }
+extern "C" int64_t tf_normops_sketched_tasks() { return normops::cpu::sketched_tasks; }
 extern "C" int64_t tf_normops_selected_searches() { return normops::cpu::selected_searches; }
 extern "C" int64_t tf_normops_deep_searches() { return normops::cpu::deep_searches; }
 extern "C" int64_t tf_normops_bfloat16_sweeps() { return normops::cpu::bfloat16_sweeps; }

@@ -9,6 +9,7 @@ namespace normops::cpu {
 
 inline std::atomic<int64_t> streamed_tasks{0};  // that stored their outputs past the cache
 inline std::atomic<int64_t> screened_tasks{0};  // of a search, in which int8 codes ruled keys out
+inline std::atomic<int64_t> sketched_tasks{0};  // in which sketches did so before the codes
 inline std::atomic<int64_t> selected_searches{0};  // that copied the few keys which pass a filter
 inline std::atomic<int64_t> deep_searches{0};      // that sorted whole rows
 inline std::atomic<int64_t> bfloat16_sweeps{0};    // of a softmax, by the bfloat16 dot instruction

@@ -18,6 +18,11 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
+inline float TailSize(CodeForm form, double norm, double residual) {
+  if (form == CodeForm::kProduct) return norm;
+  return (norm * norm * (1 - kSquareSlack) - residual * residual * (1 + kSquareSlack)) / 2;
+}
+
 class Encoder {
   static constexpr Tag<float> d{};
   static constexpr hn::RebindToSigned<Tag<float>> d32{};
@@ -33,6 +38,8 @@ class Encoder {
   };
 
   explicit Encoder(const CodeSpace& space) : space_(space) {}
+
+  const CodeSpace& space() const { return space_; }
 
   // The largest size of a coordinate. As integers, the bits of a NaN are above all others.
   HWY_INLINE float Peak(const float* x) const {
@@ -98,11 +105,7 @@ class Encoder {
     }
     norm *= step;
     rest *= step;
-    const double size =
-        space_.form == CodeForm::kProduct
-            ? norm
-            : (norm * norm * (1 - kSquareSlack) - rest * rest * (1 + kSquareSlack)) / 2;
-    return {{float(step), float(rest), float(size), 0}, float(norm)};
+    return {{float(step), float(rest), TailSize(space_.form, norm, rest), 0}, float(norm)};
   }
 
   const CodeSpace space_;

@@ -162,16 +162,26 @@ Pattern Filter::PatternOf(int64_t query) const {
 }
 
 bool Selection::Pays(const SearchArgs& args, const Filter& filter) {
-  const bool* const passes = filter.shared_result();
-  if (passes == nullptr || args.exclude_self) return false;
-  // A quarter at most, which also bounds the memory.
-  const double most = std::min(args.x_rows / 32.0, 0.25) * args.y_rows;
-  return std::count(passes, passes + args.y_rows, true) <= most;
+  if (filter.eligible() == nullptr || args.exclude_self) return false;
+  // A quarter at most, which also bounds the memory. The copy has no sketches, so it must be fewer
+  // to gain on a search that has them.
+  const double most = std::min(args.x_rows / 32.0, args.sketches ? 0.1 : 0.25) * args.y_rows;
+  const auto* const passes = reinterpret_cast<const uint8_t*>(filter.eligible());
+  constexpr int64_t kBlock = 4096;
+  int64_t count = 0;
+  for (int64_t first = 0; first < args.y_rows && count <= most; first += kBlock) {
+    const int64_t end = std::min(first + kBlock, args.y_rows);
+    uint16_t in_block = 0;
+#pragma omp simd reduction(+ : in_block)
+    for (int64_t key = first; key < end; ++key) in_block += passes[key];
+    count += in_block;
+  }
+  return count <= most;
 }
 
 Selection::Selection(const SearchArgs& args, const Filter& filter) : args_(args) {
   for (int64_t key = 0; key < args.y_rows; ++key) {
-    if (filter.shared_result()[key]) rows_.push_back(key);
+    if (filter.eligible()[key]) rows_.push_back(key);
   }
   keys_ = Gather(static_cast<const uint8_t*>(args.y), args.length * SizeOf(args.dtype), rows_);
   codes_ = Gather(args.codes, CodeBytes(args.length), rows_);
@@ -183,6 +193,7 @@ Selection::Selection(const SearchArgs& args, const Filter& filter) : args_(args)
   args_.ids = ids_.data();
   args_.attributes = attributes_.data();
   args_.valid = nullptr;
+  args_.sketches = nullptr;
   if (args.where_rows == 1) args_.where_rows = 0;
   if (AppliesSharedList(args)) args_.excluded_rows = 0;
 }

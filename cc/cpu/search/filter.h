@@ -65,8 +65,8 @@ class Filter {
   void Sign(Range keys, int32_t* signatures) const;
   Pattern PatternOf(int64_t query) const;
 
-  // For each key, whether it passes all that the queries share. Null if they share only `valid`.
-  const bool* shared_result() const { return shared_result_.get(); }
+  // For each key, whether it passes all that the queries share. Null if every key does.
+  const bool* eligible() const { return eligible_; }
 
  private:
   void ListExclusions(bool with_dense, const ThreadPool& pool);
@@ -79,7 +79,7 @@ class Filter {
   const SearchArgs& args_;
   const bool has_own_wheres_;
   const int64_t signed_columns_, field_bits_;
-  const bool* eligible_;  // for any query at all; null if every key is
+  const bool* eligible_;
   std::unique_ptr<bool[]> shared_result_;
   Scratch<int64_t> slots_;
   std::vector<IdSet> excluded_;  // for each query, in those

@@ -46,34 +46,42 @@ struct Survivor {
   uint16_t query, key;
 };
 
-// The codes of a block of queries.
-struct Screen {
-  // The codes of so many queries are interleaved, four coordinates at a time, to run along the
-  // lanes.
-  static constexpr int64_t kPanelQueries = 32;
-  // So few would leave most lanes empty. Their codes stay rows, and the lanes run along those.
-  static constexpr int64_t kFewQueries = 4;
-
-  void Load(const float* queries, int64_t query_count);
+// The queries' side of the test, for a block of queries.
+struct QueryBounds {
   // From now on a key is out if its entry, a squared distance or a negated product, is above this.
   void SetBeyond(int64_t query, float entry);
   // From now on every key that has codes is out.
   void RuleOutAll(int64_t query);
   // From now on a key whose signature does not match is out.
   void SetPattern(int64_t query, Pattern pattern);
-  // `signatures` is optional. Each query's survivors come in ascending order. Gives up, and returns
-  // false, past `limit` of them.
-  bool Run(const uint8_t* key_codes, const int32_t* signatures, int64_t keys, int64_t limit,
-           std::vector<Survivor>& survivors) const;
+  // Makes room for so many queries, which let every key through.
+  void Reset(int64_t lanes);
 
   CodeSpace space;
   int64_t count = 0;
-  Scratch<int8_t> codes = {};
-  // For each query, and up to a whole panel.
-  std::vector<CodeTail> tails = {};
+  std::vector<CodeTail> tails = {};   // whose size is the query's norm
   std::vector<int32_t> offsets = {};  // -128 times the sum of its codes, which undoes the keys' 128
   std::vector<float> a = {}, b = {}, c = {};
   std::vector<int32_t> pattern_bits = {}, pattern_masks = {};
+  Scratch<int8_t> rows = {};  // of codes, without tails
+};
+
+// The codes of a block of queries.
+struct Screen : QueryBounds {
+  // The codes of so many queries are interleaved, four coordinates at a time, to run along the
+  // lanes.
+  static constexpr int64_t kPanelQueries = 32;
+  // So few would leave most lanes empty. The lanes then run along their rows.
+  static constexpr int64_t kFewQueries = 4;
+
+  void Load(const float* queries, int64_t query_count);
+  // `signatures` is optional. Gives up, and returns false, past `limit` survivors.
+  bool Run(const uint8_t* key_codes, const int32_t* signatures, int64_t keys, int64_t limit,
+           std::vector<Survivor>& survivors) const;
+  // Tests only these pairs, and leaves those that survive.
+  void Thin(const uint8_t* key_codes, std::vector<Survivor>& survivors) const;
+
+  Scratch<int8_t> panels = {};
 };
 
 }  // namespace normops::cpu

@@ -41,7 +41,8 @@ int64_t LeastPart(const SearchArgs& args, const ThreadPool& pool) {
 bool IsDeep(const SearchArgs& args) {
   const bool fills_threads = args.x_rows >= kManyThreads || args.x_rows * args.y_rows < 2048 * 2048;
   return args.k >= 64 && args.y_rows / 128 < args.k && args.y_rows < (int64_t{1} << 31) &&
-         fills_threads && !(args.by_product && args.length > 4096) && !screen_is_forced;
+         fills_threads && !(args.by_product && args.length > 4096) && !args.distinct_ids &&
+         !screen_is_forced;
 }
 
 template <class T>
@@ -144,8 +145,14 @@ void SearchIn(const SearchArgs& args, const ThreadPool& pool) {
   ParallelFor(pool, threads, queries.parts(), [&](int64_t part) {
     pool.ThrowIfCancelled();
     for (int64_t query = queries.begin(part); query < queries.begin(part + 1); ++query) {
-      nearest.Finish(query);
-      Present(args, nearest.At(0, query));
+      const Nearest<F> best = nearest.At(0, query);
+      for (int64_t other = 1; other < nearest.parts; ++other) {
+        const Nearest<F> more = nearest.At(other, query);
+        for (int64_t i = 0; i < args.k; ++i)
+          OfferToHeap(args, best, more.distances[i], more.indices[i]);
+      }
+      best.Sort();
+      Present(args, best);
     }
   });
 }
@@ -177,7 +184,8 @@ void Search(const SearchArgs& args, const ThreadPool& pool) {
 }
 
 void Encode(const EncodeArgs& args, const ThreadPool& pool) {
-  const int64_t bytes = CodeBytes(args.length);
+  const bool sketches = args.axes.matrix != nullptr;
+  const int64_t bytes = CodeBytes(sketches ? args.axes.columns : args.length);
   if (!HasCodes(args.dtype, args.length)) {
     return void(std::fill_n(args.codes, args.rows * bytes, 255));
   }
@@ -187,8 +195,13 @@ void Encode(const EncodeArgs& args, const ThreadPool& pool) {
     for (Points<float> keys({args.dtype, args.keys, args.length}, {}, kRowsOnly); !queue.empty();
          queue.pop()) {
       keys.Load(blocks[queue.front()]);
-      EncodeKeys({args.form, args.length, centre.data()}, keys.row(0), keys.count(),
-                 args.codes + keys.first() * bytes);
+      const CodeSpace space{args.form, args.length, centre.data()};
+      uint8_t* const rows = args.codes + keys.first() * bytes;
+      if (sketches) {
+        SketchKeys(space, args.axes, keys.row(0), keys.count(), rows);
+      } else {
+        EncodeKeys(space, keys.row(0), keys.count(), rows);
+      }
     }
   });
 }

@@ -1,9 +1,9 @@
 // The reducer that keeps the k best keys of each query.
 //
-// Each block of keys goes through the screen where that pays, and otherwise through the tile loop.
-// Which it is depends on what the thread has found so far, and the result must not. So wherever
-// there is a screen, the tile loop only rules keys out too, and every distance that is kept comes
-// from Entry.
+// Each block of keys goes through the sketches and then the screen, or through the screen alone, as
+// far as those pay, and otherwise through the tile loop. Which it is depends on what the thread has
+// found so far, and the result must not. So wherever there is a screen, the tile loop only rules
+// keys out too, and every distance that is kept comes from Entry.
 //
 // A search within a radius is the same with k = 1, and a heap that holds the radius and never
 // changes.
@@ -18,15 +18,18 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "cc/core/nearest.h"
 #include "cc/cpu/base/counters.h"
 #include "cc/cpu/pairs/blocks-inl.h"
 #include "cc/cpu/pairs/metrics-inl.h"
+#include "cc/cpu/search/backoff.h"
 #include "cc/cpu/search/key_order.h"
 #include "cc/cpu/search/matches.h"
 #include "cc/cpu/search/screen.h"
+#include "cc/cpu/search/sketches.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
@@ -43,6 +46,12 @@ struct SearchJob {
   std::optional<CodeSpace> codes;  // if there is a screen
 };
 
+template <class F>
+HWY_INLINE void OfferToHeap(const SearchArgs& args, Nearest<F> heap, F distance, int64_t key) {
+  if (args.distinct_ids && args.ids) return heap.OfferDistinct(distance, key, args.ids);
+  heap.Offer(distance, key);
+}
+
 template <class Metric>
 class SearchWorker {
   using F = typename Metric::F;
@@ -50,7 +59,8 @@ class SearchWorker {
   static constexpr Tag<F> d{};
   // A survivor costs about as much as this many pairs of the tile loop.
   static constexpr int64_t kSurvivorCost = 6;
-  static constexpr int64_t kLongestPause = 32;
+  // The sketches take whole blocks, of about so many keys together.
+  static constexpr int64_t kSketchedKeys = 512;
 
  public:
   explicit SearchWorker(const SearchJob<F>& job)
@@ -62,8 +72,9 @@ class SearchWorker {
         given_queries_({args_.dtype, args_.x, args_.length}, {}, kRowsOnly),
         given_keys_({args_.dtype, args_.y, args_.length}, {}, kRowsOnly),
         key_rows_({args_.dtype, args_.y, args_.length}, {metric_.form().unit_length}, kRowsOnly) {
-    if (job.codes) screen_ = Screen{*job.codes};
-    if (job.filter.has_signatures()) signatures_.resize(BlockKeys<F>(args_.length));
+    if (job.codes) screen_ = Screen{{*job.codes}};
+    if (job.codes && args_.sketches) sketches_ = SketchScreen{{*job.codes}, args_.axes};
+    if (job.filter.has_signatures()) signatures_.resize(StretchKeys());
   }
 
   void Run(const PairTask& task) {
@@ -83,26 +94,29 @@ class SearchWorker {
       if (screen_) {
         given_queries_.Load(task.queries);
         screen_->Load(given_queries_.row(0), task.queries.size());
+        if (sketches_) sketches_->Load(given_queries_.row(0), task.queries.size());
         for (int64_t query = 0; query < task.queries.size(); ++query) {
           screen_->SetPattern(query, patterns_[query]);
+          if (sketches_) sketches_->SetPattern(query, patterns_[query]);
         }
         screen_is_behind_ = true;
       }
     }
-    // While the heaps fill, and on data that defeats it, the screen is tried less and less often.
-    int64_t pause = job_.matches ? 0 : 1, next_pause = 1, screened = 0;
-    ForEachBlockSpreadOut(task.keys, BlockKeys<F>(args_.length), [&](Range keys) HWY_ATTR {
+    // A heap that is empty rules nothing out.
+    Backoff by_screen(job_.matches ? 0 : 1), by_sketches(1);
+    ForEachBlockSpreadOut(task.keys, StretchKeys(), [&](Range stretch) HWY_ATTR {
       job_.pool.ThrowIfCancelled();
       if (job_.matches) job_.matches->Add(found_);
-      if (!signatures_.empty()) job_.filter.Sign(keys, signatures_.data());
-      if (!screen_ || (pause-- > 0 && !screen_is_forced)) return Sweep(keys);
-      const bool paid = TryScreen(keys);
-      pause = paid ? 0 : next_pause;
-      next_pause = paid ? 1 : std::min(next_pause + next_pause / 2 + 1, kLongestPause);
-      screened += paid;
+      if (sketches_ && by_sketches.Try([&]() HWY_ATTR { return TrySketches(stretch); })) return;
+      const int64_t block = BlockKeys<F>(args_.length);
+      for (int64_t first = stretch.begin; first < stretch.end; first += block) {
+        const Range keys{first, std::min(first + block, stretch.end)};
+        if (!screen_ || !by_screen.Try([&]() HWY_ATTR { return TryScreen(keys); })) Sweep(keys);
+      }
     });
     if (job_.matches) job_.matches->Add(found_);
-    if (screened > 0) ++screened_tasks;
+    sketched_tasks += by_sketches.has_paid();
+    screened_tasks += by_sketches.has_paid() || by_screen.has_paid();
   }
 
   HWY_INLINE void operator()(const PairTile<F>& tile) {
@@ -117,6 +131,12 @@ class SearchWorker {
  private:
   Nearest<F> Heap(int64_t query) const {
     return job_.nearest.At(task_.part, task_.queries.begin + query);
+  }
+
+  // The keys are visited in stretches of whole blocks.
+  int64_t StretchKeys() const {
+    const int64_t block = BlockKeys<F>(args_.length);
+    return sketches_ ? RoundUp(kSketchedKeys, block) : block;
   }
 
   // A zero query has the same cosine, or product, with every finite key.
@@ -155,11 +175,28 @@ class SearchWorker {
 
   // The screen always lets a tie through.
   void UpdateScreen(int64_t query) {
-    if (settled_[query]) return screen_->RuleOutAll(query);
-    screen_->SetBeyond(query, metric_.EntryBeyond(Heap(query).bound()));
+    const F beyond = metric_.EntryBeyond(Heap(query).bound());
+    const auto update = [&](QueryBounds& bounds) {
+      settled_[query] ? bounds.RuleOutAll(query) : bounds.SetBeyond(query, beyond);
+    };
+    update(*screen_);
+    if (sketches_) update(*sketches_);
+  }
+
+  void CatchUpScreen() {
+    if (!std::exchange(screen_is_behind_, false)) return;
+    for (int64_t query = 0; query < task_.queries.size(); ++query) UpdateScreen(query);
+  }
+
+  // Null if the filter has none.
+  const int32_t* Sign(Range keys) {
+    if (signatures_.empty()) return nullptr;
+    job_.filter.Sign(keys, signatures_.data());
+    return signatures_.data();
   }
 
   HWY_NOINLINE void Sweep(Range keys) {
+    Sign(keys);
     blocks_.keys.Load(keys);
     if (remeasures_) largest_key_ = metric_.LargestKey(blocks_.keys);
     for (int64_t query = 0; query < task_.queries.size(); ++query) {
@@ -202,20 +239,28 @@ class SearchWorker {
     }
   }
 
-  // Searches the block one way or the other, and returns whether the screen did it.
+  // Both return false, with nothing done, if too many pairs survive for them to pay.
+  HWY_NOINLINE bool TrySketches(Range keys) {
+    CatchUpScreen();
+    const int64_t pairs = task_.queries.size() * keys.size();
+    const int64_t limit = screen_is_forced ? pairs : pairs * sketches_->MostSurvivingShare();
+    if (!sketches_->Run(args_.sketches, Sign(keys), keys, limit, survivors_)) return false;
+    screen_->Thin(CodesOf(keys), survivors_);
+    MeasureSurvivors(keys);
+    return true;
+  }
+
   HWY_NOINLINE bool TryScreen(Range keys) {
-    for (int64_t query = 0; screen_is_behind_ && query < task_.queries.size(); ++query) {
-      UpdateScreen(query);
-    }
-    screen_is_behind_ = false;
+    CatchUpScreen();
     const int64_t pairs = task_.queries.size() * keys.size();
     const int64_t cost = metric_.method() == SumMethod::kByRows ? 2 : kSurvivorCost;
     const int64_t limit = screen_is_forced ? pairs : pairs / cost;
-    if (!screen_->Run(CodesOf(keys), signatures_.empty() ? nullptr : signatures_.data(),
-                      keys.size(), limit, survivors_)) {
-      Sweep(keys);
-      return false;
-    }
+    if (!screen_->Run(CodesOf(keys), Sign(keys), keys.size(), limit, survivors_)) return false;
+    MeasureSurvivors(keys);
+    return true;
+  }
+
+  HWY_NOINLINE void MeasureSurvivors(Range keys) {
     // Loading may mean normalising, which is not worth it for a whole block if few keys are needed.
     const bool few = static_cast<int64_t>(survivors_.size()) < keys.size();
     for (const auto [query, place] : survivors_) {
@@ -225,7 +270,6 @@ class SearchWorker {
       const F distance = Measure(query, key_rows_, key - key_rows_.first());
       if (Offer(query, key, distance)) UpdateScreen(query);
     }
-    return true;
   }
 
   const uint8_t* CodesOf(Range keys) {
@@ -248,7 +292,7 @@ class SearchWorker {
     return job_.filter.allows_all() || job_.filter.Allows(task_.queries.begin + query, key);
   }
 
-  // For a key that the filter allows. Returns whether the heap has changed.
+  // For a key that the filter allows. Returns whether the heap may have changed.
   HWY_INLINE bool Offer(int64_t query, int64_t key, F distance) {
     const Nearest<F> heap = Heap(query);
     if (!heap.Admits(distance, key) || settled_[query]) return false;
@@ -256,7 +300,7 @@ class SearchWorker {
       found_.push_back({task_.queries.begin + query, distance, key});
       return false;
     }
-    heap.Offer(distance, key);
+    OfferToHeap(args_, heap, distance, key);
     return true;
   }
 
@@ -276,6 +320,7 @@ class SearchWorker {
   std::vector<typename Matches<F>::Match> found_;
 
   std::optional<Screen> screen_;
+  std::optional<SketchScreen> sketches_;
   bool screen_is_behind_ = true;  // whether the heaps have changed since it was updated
   Points<F> given_queries_, given_keys_, key_rows_;
   Scratch<uint8_t> key_codes_;

@@ -1,0 +1,119 @@
+"""When an index has sketches, and that they change no result. test_search.py has hard data."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import counter
+from reference import normal
+from simd_targets import screen_target  # noqa: F401
+
+import tf_normops
+from tf_normops._stock.metrics import SEARCH_METRICS
+from tf_normops.layers import NearestNeighbors
+
+pytestmark = pytest.mark.kernels
+
+LENGTH = 200
+
+
+def points(count, rank=12, seed=0):
+    """Most of their length lies in so many directions, which the seed picks."""
+    leading = normal((count, rank), "float32", 1) @ normal((rank, LENGTH), "float32", 2 + seed)
+    return np.float32(leading + normal((count, LENGTH), "float32") / 4 + 1)
+
+
+QUERIES, KEYS = np.split(points(9021), [21])
+
+
+def columns(index):
+    return index._store.snapshot().columns
+
+
+def check_sketched_search(search, queries, keys, metric="euclidean"):
+    before, (distances, ids) = counter("sketched_tasks"), search(queries)
+    assert counter("sketched_tasks") > before
+    expected = tf_normops.nearest_neighbors(np.float64(queries), np.float64(keys), 3, metric)
+    np.testing.assert_array_equal(ids, expected[1])
+    np.testing.assert_allclose(distances, expected[0], 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("metric", SEARCH_METRICS)
+def test_they_run_on_every_target(screen_target, metric):  # noqa: F811
+    index = NearestNeighbors(3, metric)
+    index.add(KEYS)
+    for rows in (1, 3) if screen_target.startswith("NEON") else (1, 3, 21):
+        check_sketched_search(index, QUERIES[:rows], KEYS, metric)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_keys(dtype):
+    index = NearestNeighbors(3, dtype=dtype)
+    index.add(KEYS)
+    before = counter("sketched_tasks")
+    np.testing.assert_array_equal(index(KEYS[:3])[1][:, 0], [0, 1, 2])
+    assert counter("sketched_tasks") > before
+
+
+def test_the_width_follows_the_data_within_the_memory_limit():
+    widths = []
+    for keys in (KEYS, points(9000, rank=60), normal((9000, LENGTH), "float32"), KEYS[:8000]):
+        index = NearestNeighbors(3)
+        index.add(keys)
+        widths.append(int(columns(index).sketch_width))
+        held = sum(np.asarray(column).nbytes for column in columns(index))
+        assert held < 1.45 * 4 * keys.size
+    assert widths[0] == 16 < widths[1] and widths[2:] == [0, 0]
+
+
+def test_keys_that_are_not_finite_or_very_long_do_not_spoil_the_axes():
+    keys, index = KEYS.copy(), NearestNeighbors(3)
+    keys[100::300, 7] = np.nan
+    keys[101::300, 9] = np.inf
+    keys[1] *= 1e30
+    index.add(keys)
+    check_sketched_search(index, QUERIES[:2], keys)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_with_a_capacity_they_are_fitted_again_as_the_index_grows(jit_compile):
+    index, drifted = NearestNeighbors(3, capacity=30_000), points(15_000, seed=5)
+    search = tf.function(index, jit_compile=jit_compile)
+    index.add(KEYS[:10])
+    search(QUERIES[:2])
+    shapes = [column.shape for column in columns(index)]
+    index.add(KEYS[10:8500])
+    index.add(KEYS[8500:])
+    check_sketched_search(search, KEYS[-2:], KEYS)
+    assert columns(index).sketch_width == 16
+    index.add(drifted)
+    check_sketched_search(search, drifted[:2], np.r_[KEYS, drifted])
+    assert columns(index).sketch_width == 32
+    assert [column.shape for column in columns(index)] == shapes
+
+
+def test_under_xla_without_a_capacity_a_refit_keeps_their_room():
+    index = NearestNeighbors(3)
+    index.add(KEYS)
+    search, wider = tf.function(index, jit_compile=True), points(9000, rank=20)
+    check_sketched_search(search, QUERIES[:2], KEYS)
+    index.reset()
+    index.add(wider)
+    assert columns(index).axes.shape == (LENGTH, 16)
+    np.testing.assert_array_equal(search(wider[:2])[1][:, 0], [0, 1])
+
+
+def test_files_get_sketches_of_their_own_keys(tmp_path):
+    queries, index = keras.Input((LENGTH,)), NearestNeighbors(3)
+    model = keras.Model(queries, index(queries))
+    index.add(KEYS)
+    live_axes = columns(index).axes.numpy()
+    index.remove(np.arange(8800, 9000))
+    model.export(tmp_path / "served", verbose=False)
+    model.save(tmp_path / "model.keras")
+    served = tf.saved_model.load(tmp_path / "served")
+    for search in (served.serve, keras.saving.load_model(tmp_path / "model.keras")):
+        check_sketched_search(search, QUERIES[:2], KEYS[:8800])
+    # Those were fitted to keys that have been removed since.
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("served/variables/*"))
+    assert KEYS[0].tobytes() in stored and live_axes[0].tobytes() not in stored

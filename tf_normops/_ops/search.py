@@ -1,0 +1,263 @@
+"""The search op, with all that an index needs of it, and the op that encodes an index's keys."""
+
+import math
+import os
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_normops import _arguments as arguments
+from tf_normops._ops.search_gradient import search_gradient
+from tf_normops._runtime import library
+from tf_normops._runtime.op import Op
+from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.scopes import current_scope
+from tf_normops._stock.filters import KeyFacts, Queries
+from tf_normops._stock.metrics import between_rows
+from tf_normops._stock.search import ShortlistSearch
+from tf_normops._tensors import (
+    COMPUTE_DTYPES,
+    HOST,
+    Tensors,
+    ceil_div,
+    int64,
+    size,
+    take_rows,
+    with_shape,
+)
+
+# About as many multiplications as the kernels, which are for Linux only, make in a second.
+_WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
+
+
+class Columns(NamedTuple):
+    """Keys, and what is known of each: tensors, arrays or variables, and None for the rest.
+
+    Only the first `used` rows are searched.
+    """
+
+    keys: Any
+    ids: Any = None
+    attributes: Any = None
+    squares: Any = None  # of key_squares, for the stock form
+    codes: Any = None  # of encode_keys, for the kernel
+    centre: Any = None  # which the codes and the sketches are about
+    axes: Any = None  # of the sketches, which use the first `sketch_width` of them
+    sketch_width: Any = None
+    sketches: Any = None  # in panels, for the kernel
+    used: Any = None
+    valid: Any = None  # false for a row without a key
+
+    def needed(self, has_where: bool) -> "Columns":
+        """Only those that a search reads here, so that an export holds no others."""
+        if SEARCH.kernel_can_run():
+            unneeded = ["squares"]
+        else:
+            unneeded = ["codes", "centre", "axes", "sketch_width", "sketches"]
+        if not has_where:
+            unneeded.append("attributes")
+        return self._replace(**dict.fromkeys(unneeded))
+
+
+class SearchInputs(NamedTuple):
+    """Those of the op, in its order. cc/ops/search.cc describes them. None is absent."""
+
+    queries: tf.Tensor
+    keys: tf.Tensor
+    key_count: tf.Tensor
+    places: tf.Tensor | None = None
+    exclude: tf.Tensor | None = None
+    ids: tf.Tensor | None = None
+    codes: tf.Tensor | None = None
+    centre: tf.Tensor | None = None
+    squares: tf.Tensor | None = None
+    ragged_exclude: tf.Tensor | None = None
+    spans: tf.Tensor | None = None
+    valid: tf.Tensor | None = None
+    attributes: tf.Tensor | None = None
+    where: tf.Tensor | None = None
+    axes: tf.Tensor | None = None
+    sketch_width: tf.Tensor | None = None
+    sketches: tf.Tensor | None = None
+
+    def of_queries(self, rows: slice) -> "SearchInputs":
+        """Eagerly. An input with one row for all queries stays whole."""
+        parts = {}
+        for name in ("queries", "exclude", "spans", "where"):
+            given = getattr(self, name)
+            if given is not None and len(given) == len(self.queries):
+                parts[name] = given[rows]
+        return self._replace(**parts)
+
+
+def unfilled_distance(metric: str) -> float:
+    return -math.inf if metric == "dot" else math.inf
+
+
+def eager_parts(queries: tf.Tensor, keys: Any, k: Any) -> list[slice]:
+    """Python notices Ctrl-C only between ops, so a long eager search takes its queries in parts."""
+    if not tf.executing_eagerly():
+        return [slice(None)]
+    rows, (count, length) = queries.shape[0], keys.shape
+    work = rows * (count * (length + 16) + 2**12 * int(k))
+    # A call with very few queries would sum in another order, and so change the last bits.
+    parts = max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1)
+    return [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
+
+
+@unconverted
+def search(
+    queries: tf.Tensor,
+    columns: Columns,
+    k: int | tf.Tensor,
+    metric: str,
+    exclude: arguments.Exclusions | None = None,
+    where: tf.Tensor | None = None,
+    *,
+    exclude_self: bool = False,
+    distinct_ids: bool = False,
+    name: str | None = None,
+) -> Tensors:
+    """Distances in the compute type, and indices. Every negative value of `where` matches all."""
+    of_keys = columns.needed(has_where=where is not None)._asdict()
+    inputs = SearchInputs(queries, key_count=of_keys.pop("used"), where=where, **of_keys)
+    if exclude is not None and exclude.spans is None:
+        inputs = inputs._replace(exclude=exclude.values)
+    elif exclude is not None:
+        inputs = inputs._replace(ragged_exclude=exclude.values, spans=exclude.spans)
+
+    def run(inputs: SearchInputs, exclude_self: bool) -> Tensors:
+        attrs = {"metric": metric, "exclude_self": exclude_self, "distinct_ids": distinct_ids}
+        return SEARCH(*inputs, name=name, for_stock={"k": k}, **attrs)
+
+    if not SEARCH.kernel_can_run():
+        return run(inputs, exclude_self)
+    inputs = inputs._replace(places=tf.zeros([k, 0], tf.int32))
+    parts = eager_parts(queries, columns.keys, k)
+    if len(parts) == 1:
+        return run(inputs, exclude_self)
+    # A result that cannot fit must fail now, and not after hours of parts that do.
+    tf.raw_ops.Empty(shape=[len(queries), k], dtype=tf.int64)
+    if exclude_self:  # a part's queries are not numbered as the keys are
+        inputs = _excluding_own_indices(inputs)
+    results = [run(inputs.of_queries(part), exclude_self=False) for part in parts]
+    return [tf.concat(pieces, 0) for pieces in zip(*results, strict=True)]
+
+
+def _excluding_own_indices(inputs: SearchInputs) -> SearchInputs:
+    rows = len(inputs.queries)
+    exclude = tf.range(rows, dtype=tf.int64)[:, None]
+    if inputs.exclude is not None:
+        given = tf.broadcast_to(inputs.exclude, [rows, inputs.exclude.shape[1]])
+        exclude = tf.concat([given, exclude], 1)
+    return inputs._replace(exclude=exclude)
+
+
+def _for_kernel(*given: tf.Tensor | None, **_: Any) -> list[Any]:
+    """An absent input is empty, but for the last three, which are lists of no or one tensor."""
+    inputs = SearchInputs(*given)
+    wide = COMPUTE_DTYPES[inputs.queries.dtype]
+    dtypes = {"codes": tf.uint8, "centre": wide, "squares": wide, "valid": tf.bool}
+    filled = []
+    for name, value in inputs._asdict().items():
+        if name in ("axes", "sketch_width", "sketches"):
+            value = [] if value is None else [value]
+        elif value is None:
+            shape = (1, 0) if name in ("exclude", "where") else (0,)
+            value = _empty(shape, dtypes.get(name, tf.int64))
+        filled.append(value)
+    return filled
+
+
+def _empty(shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
+    return tf.constant(np.empty(shape, dtype.as_numpy_dtype))
+
+
+def encode_keys(
+    keys: tf.Tensor, centre: tf.Tensor, metric: str, axes: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The codes that the CPU's kernel screens by, or with `axes` the sketches, a row for each key.
+
+    Without kernels, they have no columns.
+    """
+    if library.ops is None:
+        return tf.zeros([size(keys), 0], tf.uint8)
+    with tf.device(HOST):
+        return ENCODE_KEYS.raw(keys, centre, [] if axes is None else [axes], metric)
+
+
+def _present(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    return None if tensor is None or tensor.shape.num_elements() == 0 else tensor
+
+
+def _present_rows(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    if tensor is None or _present(tensor) is None or tensor.shape[1:] == [0]:
+        return None
+    return with_shape(tensor, [None, None])
+
+
+def stock_search(
+    *given: tf.Tensor | None,
+    metric: str,
+    exclude_self: bool,
+    distinct_ids: bool = False,
+    k: int | tf.Tensor | None = None,
+) -> Tensors:
+    """`k` stands in for `places`."""
+    inputs = SearchInputs(*given)
+    queries = with_shape(inputs.queries, [None, None])
+    keys = with_shape(inputs.keys, [None, None])
+    if k is None:
+        k = size(with_shape(inputs.places, [None, None]))
+    if isinstance(k, int) and k == 0:
+        return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
+    exclude = _present_rows(inputs.exclude)
+    where = _present_rows(inputs.where)
+    if exclude is not None and exclude.shape[1] is None and current_scope().portable:
+        # ONNX Runtime reshapes nothing that is empty, so the rows get one place of padding.
+        exclude = tf.pad(exclude, [[0, 0], [0, 1]], constant_values=-1)
+    count = tf.minimum(inputs.key_count, int64(size(keys)))
+    if keys.shape[0] == 0:  # there must be a row to gather, even if it is never found
+        keys = tf.zeros([1, size(keys, 1)], keys.dtype)
+        where = None
+
+    own = int64(tf.range(size(queries))) if exclude_self else None
+    ragged = _present(inputs.ragged_exclude)
+    spans = None if ragged is None else _present(inputs.spans)
+    asked = Queries(queries, own, exclude, spans, where)
+    facts = KeyFacts(count, *map(_present, (inputs.ids, inputs.valid, inputs.attributes)))
+    squares = _present(inputs.squares)
+    indices = ShortlistSearch(
+        asked, keys, facts, ragged, squares, k, metric, distinct_ids
+    ).indices()
+
+    # The keys that were found are measured again, this time with a gradient.
+    filled = indices >= 0
+    found = take_rows(keys, tf.maximum(indices, 0))
+    found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
+    distances = between_rows(queries[:, None], found, metric)
+    return tf.where(filled, distances, unfilled_distance(metric)), indices
+
+
+def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *axes: tf.Tensor, metric: str) -> Tensors:
+    """Bytes of 255 mark a key that has no codes, which the screen always lets through."""
+    coordinates = size(axes[0] if axes else keys, 1)
+    width = ceil_div(coordinates, 16) * 16 + 16  # CodeBytes of cc/core/search_args.h
+    return [tf.fill([size(keys), width], tf.constant(255, tf.uint8))]
+
+
+SEARCH = Op(
+    "SearchV2",
+    ("exclude_self", "distinct_ids", "metric"),
+    stock_search,
+    search_gradient,
+    with_defaults=_for_kernel,
+)
+ENCODE_KEYS = Op(
+    "EncodeKeys",
+    ("metric",),
+    _stock_codes,
+    with_defaults=lambda keys, centre, *axes, **_: [keys, centre, list(axes)],
+)
