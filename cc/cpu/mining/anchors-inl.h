@@ -84,14 +84,14 @@ struct Negatives {
   // The least that is more than `distance`, or else infinity.
   HWY_INLINE F NearestBeyond(F distance) const {
     const Vec<F> floor = hn::Set(d, distance), none = hn::Set(d, kInfinity);
-    return hn::ReduceMin(d, Fold(none, [&](Vec<F> least, Vec<F> v) HWY_ATTR {
-                           return hn::Min(least, hn::IfThenElse(hn::Gt(v, floor), v, none));
+    return hn::ReduceMin(d, Fold(none, [&](Vec<F> lowest, Vec<F> v) HWY_ATTR {
+                           return hn::Min(lowest, hn::IfThenElse(hn::Gt(v, floor), v, none));
                          }));
   }
   HWY_INLINE F Nearest() const { return NearestBeyond(-1); }
   HWY_INLINE F Farthest() const {
-    return hn::ReduceMax(d, Fold(hn::Zero(d), [](Vec<F> most, Vec<F> v) HWY_ATTR {
-                           return hn::IfThenElse(hn::Gt(v, most), v, most);
+    return hn::ReduceMax(d, Fold(hn::Zero(d), [](Vec<F> highest, Vec<F> v) HWY_ATTR {
+                           return hn::IfThenElse(hn::Gt(v, highest), v, highest);
                          }));
   }
 
@@ -172,25 +172,35 @@ class AnchorRows {
   int64_t first_ = 0;
 };
 
-// The rows of a task: a whole block, unless that would leave a thread without work.
-inline int64_t BlockRows(Range rows, int threads) {
-  return std::clamp<int64_t>(rows.size() / threads / kTileRows * kTileRows, kTileRows,
-                             kBlockAnchors);
-}
+// Cuts rows into tasks: whole blocks, unless that would leave a thread without work.
+class RowBlocks {
+ public:
+  RowBlocks(Range rows, int threads)
+      : rows_(rows),
+        size_(std::clamp<int64_t>(rows.size() / threads / kTileRows * kTileRows, kTileRows,
+                                  kBlockAnchors)) {}
+
+  int64_t count() const { return CeilDiv(rows_.size(), size_); }
+  int64_t max_size() const { return size_; }
+  Range operator[](int64_t block) const {
+    const int64_t first = rows_.begin + block * size_;
+    return {first, std::min(first + size_, rows_.end)};
+  }
+
+ private:
+  Range rows_;
+  int64_t size_;
+};
 
 // Each thread calls make_worker() once, and Run(block) on the result for its blocks of anchors. No
 // result may depend on where the blocks begin.
 template <class Metric, class MakeWorker>
 void ForEachAnchorBlock(const MiningBatch<Metric>& batch, Range anchors, MakeWorker make_worker) {
-  const int64_t size = BlockRows(anchors, batch.threads);
-  RunWorkers(batch.pool, batch.threads, CeilDiv(anchors.size(), size),
-             [&](TaskQueue& queue) HWY_ATTR {
-               auto worker = make_worker();
-               for (; !queue.empty(); queue.pop()) {
-                 const int64_t first = anchors.begin + queue.front() * size;
-                 worker.Run(Range{first, std::min(first + size, anchors.end)});
-               }
-             });
+  const RowBlocks blocks(anchors, batch.threads);
+  RunWorkers(batch.pool, batch.threads, blocks.count(), [&](TaskQueue& queue) HWY_ATTR {
+    auto worker = make_worker();
+    for (; !queue.empty(); queue.pop()) worker.Run(blocks[queue.front()]);
+  });
 }
 
 }  // namespace

@@ -39,11 +39,11 @@ class NegativeBuckets {
  public:
   // `positives` has `count` distances, and repeats one of them up to a whole SIMD vector.
   HWY_NOINLINE void Fill(const Negatives<F>& negatives, const F* positives, int64_t count) {
-    const auto [least, most] = Extremes(positives, count);
-    int64_t kept = Keep(negatives, least, most);
+    const auto [lowest, highest] = Extremes(positives, count);
+    int64_t kept = Keep(negatives, lowest, highest);
     const auto [low, high] = Extremes(kept_distances_.data(), kept);
     // Of the negatives beyond all positives, only the nearest can be an answer.
-    if (const F beyond = negatives.NearestBeyond(most); beyond < kInfinity) {
+    if (const F beyond = negatives.NearestBeyond(highest); beyond < kInfinity) {
       kept_distances_[kept] = beyond;
       kept_samples_[kept++] = negatives.Find(beyond);
     }
@@ -69,9 +69,9 @@ class NegativeBuckets {
       const auto answer_from = [&](int64_t place) HWY_ATTR {
         const V all = Load(distances + place),
                 beyond = hn::IfThenElse(hn::Gt(all, floor), all, none);
-        const V least = hn::MinOfLanes(d, beyond);
-        return Neighbor<F>{hn::GetLane(least),
-                           samples_[place + hn::FindKnownFirstTrue(d, hn::Eq(beyond, least))]};
+        const V lowest = hn::MinOfLanes(d, beyond);
+        return Neighbor<F>{hn::GetLane(lowest),
+                           samples_[place + hn::FindKnownFirstTrue(d, hn::Eq(beyond, lowest))]};
       };
       const int64_t begin = starts[buckets_[i]], end = reaches[buckets_[i]];
       Neighbor<F> answer = answer_from(begin);
@@ -88,16 +88,16 @@ class NegativeBuckets {
   static constexpr int64_t kMeanLoad = L >= 16 ? 2 : 1;
 
   HWY_INLINE static std::pair<F, F> Extremes(const F* values, int64_t count) {
-    V least = hn::Set(d, kInfinity), most = hn::Zero(d);
+    V lowest = hn::Set(d, kInfinity), highest = hn::Zero(d);
     for (int64_t i = 0; i < count; i += L) {
-      least = hn::Min(least, Load(values + i));
-      most = hn::Max(most, Load(values + i));
+      lowest = hn::Min(lowest, Load(values + i));
+      highest = hn::Max(highest, Load(values + i));
     }
-    return {hn::ReduceMin(d, least), hn::ReduceMax(d, most)};
+    return {hn::ReduceMin(d, lowest), hn::ReduceMax(d, highest)};
   }
 
   // Lists the negatives in (least, most], and pads the list by repeating its first.
-  HWY_INLINE int64_t Keep(const Negatives<F>& negatives, F least, F most) {
+  HWY_INLINE int64_t Keep(const Negatives<F>& negatives, F lowest, F highest) {
     kept_distances_.resize(negatives.padded_size + 2 * L);
     kept_samples_.resize(kept_distances_.size());
     F* const distances = kept_distances_.data();
@@ -105,7 +105,7 @@ class NegativeBuckets {
     int64_t kept = 0;
     for (int64_t i = 0; i < negatives.padded_size; i += L) {
       const V row = Load(negatives.distances + i);
-      const auto among = hn::And(hn::Gt(row, hn::Set(d, least)), hn::Le(row, hn::Set(d, most)));
+      const auto among = hn::And(hn::Gt(row, hn::Set(d, lowest)), hn::Le(row, hn::Set(d, highest)));
       Store(hn::Compress(row, among), distances + kept);
       hn::StoreU(hn::Compress(hn::Iota(di, i), hn::RebindMask(di, among)), di, samples + kept);
       kept += hn::CountTrue(d, among);

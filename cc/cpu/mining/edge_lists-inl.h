@@ -33,15 +33,15 @@ class EdgeLists {
         share_size_(RoundUp(std::max<int64_t>(CeilDiv(batch.size, kManyThreads), 64), kMaxLanes)),
         shares_(CeilDiv(batch.size, share_size_)) {}
 
-  // `most_edges(anchor)` bounds the edges of one.
+  // `max_edges(anchor)` bounds the edges of one.
   template <class Bound>
-  void Start(Range round, Bound most_edges) {
+  void Start(Range round, Bound max_edges) {
     round_ = round;
     cuts_.clear();
     int64_t room = 0;
     for (int64_t anchor = round.begin; anchor < round.end; ++anchor) {
       cuts_.insert(cuts_.end(), shares_ + 1, room);
-      room += RoundUp(most_edges(anchor), L);
+      room += RoundUp(max_edges(anchor), L);
     }
     edges_.clear();  // so that growing copies nothing
     edges_.resize(room);
@@ -86,11 +86,9 @@ class EdgeLists {
   // `density` is the share of the round's pairs that are edges.
   void Pull(double density) {
     density_ = density;
-    const int64_t rows = BlockRows(round_, batch_.threads);
-    ParallelFor(batch_.pool, batch_.threads, CeilDiv(round_.size(), rows), [&](int64_t i) HWY_ATTR {
-      const int64_t first = round_.begin + i * rows;
-      PullOnAnchors({first, std::min(first + rows, round_.end)});
-    });
+    const RowBlocks blocks(round_, batch_.threads);
+    ParallelFor(batch_.pool, batch_.threads, blocks.count(),
+                [&](int64_t i) HWY_ATTR { PullOnAnchors(blocks[i]); });
     RunWorkers(batch_.pool, batch_.threads, shares_, [&](TaskQueue& queue) HWY_ATTR {
       for (Scratch<Edge> reversed; !queue.empty(); queue.pop()) {
         PullOnOtherEnds(queue.front(), reversed);
@@ -155,8 +153,8 @@ class EdgeLists {
         for (int64_t e = 0; e < kChainEdges * 3 / 4; e += kEdgesInALine) Prefetch(edges, ahead + e);
         for (int64_t count = kChainEdges; count == kChainEdges; lists[i].begin += count) {
           const Edge* const first = edges + lists[i].begin;
-          const int64_t most = std::min(lists[i].size(), kChainEdges);
-          for (count = 0; count < most && first[count].sample < begin + window;) ++count;
+          const int64_t max_count = std::min(lists[i].size(), kChainEdges);
+          for (count = 0; count < max_count && first[count].sample < begin + window;) ++count;
           if (count > 0) PullChain(samples.begin + i, first, count);
         }
       }

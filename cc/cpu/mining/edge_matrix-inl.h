@@ -58,16 +58,18 @@ class EdgeMatrix {
  private:
   // The steps lead from one weight to that of the next of the `samples`, and of the `others`.
   void PullOn(Range samples, Range others, int64_t sample_step, int64_t other_step) {
-    const int64_t length = batch_.args.length, rows = BlockRows(samples, batch_.threads);
+    const int64_t length = batch_.args.length;
+    const RowBlocks blocks(samples, batch_.threads);
     const auto work = [&](TaskQueue& queue) HWY_ATTR {
       const auto puller = std::make_unique<Puller<F>>();
-      for (Scratch<F> pulls(rows * length); !queue.empty(); queue.pop()) {
+      for (Scratch<F> pulls(blocks.max_size() * length); !queue.empty(); queue.pop()) {
         batch_.pool.ThrowIfCancelled();
-        const int64_t skipped = queue.front() * rows, first = samples.begin + skipped;
-        const PullBlock<F> block{batch_.points.row(first),
+        const Range rows = blocks[queue.front()];
+        const int64_t skipped = rows.begin - samples.begin;
+        const PullBlock<F> block{batch_.points.row(rows.begin),
                                  batch_.points.row(others.begin),
                                  {&weights_[skipped * sample_step], sample_step, other_step},
-                                 std::min(rows, samples.end - first),
+                                 rows.size(),
                                  others.size(),
                                  length,
                                  pulls.data()};
@@ -76,12 +78,12 @@ class EdgeMatrix {
         }
         for (int64_t i = 0; i < block.x_rows; ++i) {
           ForEachVec<F>(i * length, length, [&](auto at, int64_t c) HWY_ATTR {
-            totals_.Of(first + i)[c / kLanes<F>].Add(at.Load(pulls.data()));
+            totals_.Of(rows.begin + i)[c / kLanes<F>].Add(at.Load(pulls.data()));
           });
         }
       }
     };
-    RunWorkers(batch_.pool, batch_.threads, CeilDiv(samples.size(), rows), work);
+    RunWorkers(batch_.pool, batch_.threads, blocks.count(), work);
   }
 
   const Batch& batch_;

@@ -25,7 +25,7 @@ class Edges {
   // It has a multiple of so many anchors, which gives each of many threads a tile of them.
   static constexpr int64_t kRoundStep = kManyThreads * kTileRows;
   // Where more than this share of a round's pairs are edges, it is faster to visit all pairs.
-  static constexpr double kLeastDensity = 0.35;
+  static constexpr double kMinDensity = 0.35;
 
  public:
   using Index = typename EdgeLists<F, Core>::Index;
@@ -34,16 +34,16 @@ class Edges {
       : batch_(batch), totals_(batch), lists_(batch, totals_), matrix_(batch, totals_) {}
 
   // Makes the gradient. `mine(anchors)` must call Take for each of those anchors, and
-  // `most_edges(anchor)` bounds the edges of one.
+  // `max_edges(anchor)` bounds the edges of one.
   template <class Mine, class Bound>
-  void Run(Mine mine, Bound most_edges) {
+  void Run(Mine mine, Bound max_edges) {
     const int64_t size = batch_.size;
-    density_ = 1.0 * most_edges(0) / size;
+    density_ = 1.0 * max_edges(0) / size;
     for (Range round{0, 0}; round.end < size;) {
       // A bound says little about the density, so a matrix that rests on it is kept short.
       int64_t room = round.end == 0 && is_dense() ? 1 : kRoundEdges;
       for (round.begin = round.end; round.end < size && (room > 0 || round.size() % kRoundStep);) {
-        room -= is_dense() ? size : most_edges(round.end);
+        room -= is_dense() ? size : max_edges(round.end);
         ++round.end;
       }
       const double pairs = 1.0 * round.size() * size;
@@ -53,7 +53,7 @@ class Edges {
         density_ = matrix_.count() / pairs;
         matrix_.Pull();
       } else {
-        lists_.Start(round, most_edges);
+        lists_.Start(round, max_edges);
         mine(round);
         density_ = lists_.count() / pairs;
         lists_.Pull(density_);
@@ -64,15 +64,15 @@ class Edges {
                 [&](int64_t i) HWY_ATTR { totals_.StoreGradients(parts[i]); });
   }
 
-  // Turns an anchor's slopes that are not 0 into its edges. It clears them, and spoils `distances`.
-  // `samples` is working memory as long as a row.
+  // Turns an anchor's slopes that are not 0 into its edges. It clears them, and overwrites
+  // `distances`. `samples` is working memory as long as a row.
   HWY_INLINE void Take(int64_t anchor, F* distances, F* slopes, F scale, Index* samples) {
     if (is_dense()) return matrix_.Take(anchor, distances, slopes, scale);
     lists_.Take(anchor, distances, slopes, scale, samples);
   }
 
  private:
-  bool is_dense() const { return density_ >= kLeastDensity; }
+  bool is_dense() const { return density_ >= kMinDensity; }
 
   const Batch& batch_;
   PullTotals<F, Core> totals_;

@@ -1,9 +1,9 @@
 // The lifted structured loss: the mean over positive pairs of max(J, 0)^2 / 2, where
 //
-//   J = d_ij + log(exp(crowding_i) + exp(crowding_j)),
-//   crowding_i = log of the sum over i's negatives of exp(margin - d).
+//   J = d_ij + log(exp(log_sum_i) + exp(log_sum_j)),
+//   log_sum_i = log of the sum over i's negatives of exp(margin - d).
 //
-// A pass over the pairs finds the crowdings, and one over the positive pairs the loss. Every
+// A pass over the pairs finds those logsumexps, and one over the positive pairs the loss. Every
 // distance has a gradient, so a second pass makes the rows again and pulls with them. Their weights
 // are symmetric, so that one pull is all of it.
 #if defined(NORMOPS_CPU_MINING_LIFTED_LOSS_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -37,16 +37,16 @@ class LiftedLoss {
         classes_(batch.classes),
         count_(2.0 * classes_.positive_pairs),
         nearest_(batch.size + L),
-        crowding_sums_(batch.size),
+        exp_sums_(batch.size),
         repulsion_(batch.size + L),
-        member_crowding_(batch.size + L),
+        member_log_sums_(batch.size + L),
         member_weights_(batch.size + L) {}
 
   void Run() {
     const Range all{0, batch_.size};
-    ForEachAnchorBlock(batch_, all, [&]() HWY_ATTR { return CrowdingWorker{*this}; });
+    ForEachAnchorBlock(batch_, all, [&]() HWY_ATTR { return LogSumWorker{*this}; });
     for (int64_t i = 0; i < batch_.size; ++i) {
-      member_crowding_[i] = Crowding(classes_.members[i]);
+      member_log_sums_[i] = LogSum(classes_.members[i]);
       member_weights_[i] = batch_.weight(classes_.members[i]);
     }
     ForEachAnchorBlock(batch_, all, [&]() HWY_ATTR { return TermWorker{*this}; });
@@ -56,15 +56,15 @@ class LiftedLoss {
   }
 
  private:
-  F Crowding(int64_t sample) const {
-    return batch_.margin - nearest_[sample] + std::log(crowding_sums_[sample]);
+  F LogSum(int64_t sample) const {
+    return batch_.margin - nearest_[sample] + std::log(exp_sums_[sample]);
   }
 
   // For a SIMD vector of the anchor's class.
   struct Pairs {
     V excess;  // max(J, 0), and 0 in a lane that holds no positive
     V slope;   // of the loss by J, for the pair in both orders
-    V share;   // of J by the anchor's crowding
+    V share;   // of J by the anchor's logsumexp
   };
 
   // Calls visit(i, pairs) for the members of the anchor's class from the i-th on. `distances` has
@@ -72,19 +72,19 @@ class LiftedLoss {
   template <class Visitor>
   HWY_INLINE void ForEachPositives(int64_t anchor, const F* distances, Visitor visit) const {
     const Range own = classes_.class_of[anchor];
-    const V crowding = hn::Set(d, Crowding(anchor)), one = hn::Set(d, 1);
+    const V log_sum = hn::Set(d, LogSum(anchor)), one = hn::Set(d, 1);
     for (int64_t i = 0; i < own.size(); i += L) {
-      const V other = Load(&member_crowding_[own.begin + i]), distance = Load(distances + i);
+      const V other = Load(&member_log_sums_[own.begin + i]), distance = Load(distances + i);
       // Relative to the larger of the two, so that nothing overflows.
-      const V ratio = Exp<F>(hn::Neg(hn::Abs(hn::Sub(crowding, other))));
-      const V j = hn::Add(distance, hn::Add(hn::Max(crowding, other), Log1pOfFraction<F>(ratio)));
+      const V ratio = Exp<F>(hn::Neg(hn::Abs(hn::Sub(log_sum, other))));
+      const V j = hn::Add(distance, hn::Add(hn::Max(log_sum, other), Log1pOfFraction<F>(ratio)));
       const auto positive =
           hn::And(hn::FirstN(d, std::min(L, own.size() - i)), hn::Ge(distance, hn::Zero(d)));
       const auto counts = hn::AndNot(hn::Le(j, hn::Zero(d)), positive);
       const V weights =
           hn::Add(hn::Set(d, batch_.weight(anchor)), Load(&member_weights_[own.begin + i]));
       const V share =
-          hn::Div(hn::IfThenElse(hn::Ge(crowding, other), one, ratio), hn::Add(one, ratio));
+          hn::Div(hn::IfThenElse(hn::Ge(log_sum, other), one, ratio), hn::Add(one, ratio));
       visit(i,
             Pairs{hn::IfThenElseZero(counts, j),
                   hn::IfThenElseZero(counts, hn::Mul(hn::Mul(j, weights), hn::Set(d, 2 / count_))),
@@ -92,7 +92,7 @@ class LiftedLoss {
     }
   }
 
-  struct CrowdingWorker {
+  struct LogSumWorker {
     HWY_NOINLINE void Run(Range anchors) {
       rows.Measure(anchors);
       for (int64_t anchor = anchors.begin; anchor < anchors.end; ++anchor) {
@@ -110,7 +110,7 @@ class LiftedLoss {
           }
           total.Add(sum);
         }
-        loss.crowding_sums_[anchor] = total.Total();
+        loss.exp_sums_[anchor] = total.Total();
       }
     }
 
@@ -143,7 +143,7 @@ class LiftedLoss {
         });
         batch.terms[anchor] = squares.Total() / loss.count_;
         batch.margin_slopes[anchor] = slope.Total();
-        loss.repulsion_[anchor] = slope.Total() / loss.crowding_sums_[anchor];
+        loss.repulsion_[anchor] = slope.Total() / loss.exp_sums_[anchor];
       }
     }
 
@@ -209,9 +209,9 @@ class LiftedLoss {
   const Classes& classes_;
   const double count_;
   // For each sample: its nearest negative, the sum of exp(nearest - d) over all of them, and the
-  // loss's derivative by its crowding over that sum.
-  std::vector<F> nearest_, crowding_sums_, repulsion_;
-  std::vector<F> member_crowding_, member_weights_;  // in the order of Classes::members
+  // loss's derivative by its logsumexp over that sum.
+  std::vector<F> nearest_, exp_sums_, repulsion_;
+  std::vector<F> member_log_sums_, member_weights_;  // in the order of Classes::members
 };
 
 }  // namespace

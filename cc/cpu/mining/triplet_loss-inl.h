@@ -30,10 +30,10 @@ class TripletLoss {
     };
     if (batch_.args.dx == nullptr) return mine({0, batch_.size});
     edges_ = std::make_unique<Edges<F, Core>>(batch_);
-    const auto most_edges = [&](int64_t anchor) {
-      return Rule::MostUsed(batch_.classes.class_of[anchor].size() - 1);
+    const auto max_edges = [&](int64_t anchor) {
+      return Rule::MaxUsed(batch_.classes.class_of[anchor].size() - 1);
     };
-    edges_->Run(mine, most_edges);
+    edges_->Run(mine, max_edges);
   }
 
  private:

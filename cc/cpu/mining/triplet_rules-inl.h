@@ -1,7 +1,7 @@
 // Which triplets each loss takes from an anchor's row. A rule has
 //
 //   Count(classes)       what the sum of the terms is divided by;
-//   MostUsed(positives)  how many of an anchor's distances its terms can depend on;
+//   MaxUsed(positives)   how many of an anchor's distances its terms can depend on;
 //   Mine(row)            the sum of the anchor's terms. It adds their derivatives to `row.slopes`.
 #if defined(NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORMOPS_CPU_MINING_TRIPLET_RULES_INL_H_
@@ -38,7 +38,7 @@ struct TripletTerms {
 template <class F, bool kSoft>
 struct HardRule {
   static double Count(const Classes& classes) { return classes.size(); }
-  static int64_t MostUsed(int64_t) { return 2; }
+  static int64_t MaxUsed(int64_t) { return 2; }
 
   HWY_INLINE TripletTerms Mine(const TripletRow<F>& row) const {
     Neighbor<F> positive{0, -1};
@@ -65,7 +65,7 @@ class SemiHardRule {
 
  public:
   static double Count(const Classes& classes) { return classes.positive_pairs; }
-  static int64_t MostUsed(int64_t positives) { return 2 * positives; }
+  static int64_t MaxUsed(int64_t positives) { return 2 * positives; }
 
   HWY_NOINLINE TripletTerms Mine(const TripletRow<F> row) {
     // Each positive's negative. Its sample may be -1, to be found only if the triplet counts.

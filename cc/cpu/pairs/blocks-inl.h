@@ -20,7 +20,7 @@ constexpr int64_t kMaxBlockQueries = RoundUp(1024, kTileRows);
 // A task is one block of queries against one *part* of the keys. No entry depends on this.
 template <class F>
 struct PairPlan {
-  PairPlan(const PointSets& sets, int64_t least_part, int tasks_per_thread, const ThreadPool& pool)
+  PairPlan(const PointSets& sets, int64_t min_part, int tasks_per_thread, const ThreadPool& pool)
       : threads(ThreadsForPairs(1.0 * sets.batch * sets.x_rows * sets.y_rows, sets.length, pool)),
         block_keys(BlockKeys<F>(sets.length)) {
     assert(sets.has_pairs());
@@ -28,7 +28,7 @@ struct PairPlan {
     block_queries = std::clamp<int64_t>((4 << 20) / (sets.length + 1), 48, kMaxBlockQueries);
     const int64_t enough_parts =
         CeilDiv(tasks_per_thread * threads, sets.batch * CeilDiv(sets.x_rows, block_queries));
-    part_keys = RoundUp(std::max(CeilDiv(sets.y_rows, enough_parts), least_part), block_keys);
+    part_keys = RoundUp(std::max(CeilDiv(sets.y_rows, enough_parts), min_part), block_keys);
     // Where the queries are too few to give each thread a tile of them, the parts must be shorter.
     const int64_t needed_parts = CeilDiv(threads, sets.batch * CeilDiv(sets.x_rows, kTileRows));
     if (CeilDiv(sets.y_rows, part_keys) < needed_parts) {

@@ -45,8 +45,8 @@ class SquaredDistances {
                 : length < 16               ? SumMethod::kDifferences
                                             : SumMethod::kProducts),
         least_square_(LeastTrustedSquare<F>(length)),
-        least_trusted_fraction_((TileSumRoundings(length) + kRowSumRoundings + 1 + 2 + 4) *
-                                (std::numeric_limits<F>::epsilon() / 2) / kTolerance),
+        min_trusted_fraction_((TileSumRoundings(length) + kRowSumRoundings + 1 + 2 + 4) *
+                              (std::numeric_limits<F>::epsilon() / 2) / kTolerance),
         centre_(method_ == SumMethod::kProducts ? length : 0) {}
 
   int64_t length() const { return length_; }
@@ -118,7 +118,7 @@ class SquaredDistances {
 
   // A sum that has overflowed makes NaN here, and so is not trusted.
   HWY_INLINE auto Trusted(Vec<F> square, Vec<F> both) const {
-    return hn::Ge(hn::NegMulAdd(hn::Set(d, least_trusted_fraction_), both, square),
+    return hn::Ge(hn::NegMulAdd(hn::Set(d, min_trusted_fraction_), both, square),
                   hn::Set(d, least_square_));
   }
 
@@ -138,7 +138,7 @@ class SquaredDistances {
   const int64_t length_;
   const bool unit_length_;
   const SumMethod method_;
-  const F least_square_, least_trusted_fraction_;
+  const F least_square_, min_trusted_fraction_;
   Scratch<F> centre_;
 };
 
@@ -243,9 +243,9 @@ class ProductMetric : public NegatedProducts<F> {
                        Length(queries.centred_squares()[query]) * largest_key;
   }
   F LargestKey(const Points<F>& keys) const {
-    return Length(std::accumulate(keys.centred_squares(), keys.centred_squares() + keys.count(),
-                                  F{0},
-                                  [](F most, F square) { return square > most ? square : most; }));
+    return Length(
+        std::accumulate(keys.centred_squares(), keys.centred_squares() + keys.count(), F{0},
+                        [](F highest, F square) { return square > highest ? square : highest; }));
   }
 
  private:

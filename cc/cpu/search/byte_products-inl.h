@@ -72,16 +72,16 @@ HWY_INLINE auto BroadcastQuad(Bytes bytes, const void* codes) {
 // a lane, those of either sign add up to 128 at most, since a key's are below 256. This is the peak
 // at which they do, with room for each to be rounded up.
 inline float PeakForShortSums(const CodeSpace& space, const float* query, int quads) {
-  float most = 0;
+  float largest = 0;
   for (int64_t first = 0; first < space.length; first += 4 * quads) {
     float sums[2] = {}, sizes[2] = {};
     for (int64_t c = first; c < std::min(first + 4 * quads, space.length); ++c) {
       sums[c / 2 % 2] += query[c] - space.centre[c];
       sizes[c / 2 % 2] += std::fabs(query[c] - space.centre[c]);
     }
-    most = std::max({most, sizes[0] + std::fabs(sums[0]), sizes[1] + std::fabs(sums[1])});
+    largest = std::max({largest, sizes[0] + std::fabs(sums[0]), sizes[1] + std::fabs(sums[1])});
   }
-  return most / 2 * 127 / (128 - quads - 0.1f);
+  return largest / 2 * 127 / (128 - quads - 0.1f);
 }
 
 // Gives query i of `bounds` its row, its offset and its tail, for AddQuads of up to `quads`.

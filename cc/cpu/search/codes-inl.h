@@ -29,7 +29,7 @@ class Encoder {
   static constexpr hn::Repartition<int16_t, Tag<float>> d16{};
   static constexpr int64_t L = kLanes<float>;
   // Between these, nothing in the screen's test overflows or underflows.
-  static constexpr float kLeastPeak = 0x1p-30, kMostPeak = 0x1p30;
+  static constexpr float kMinPeak = 0x1p-30, kMaxPeak = 0x1p30;
 
  public:
   struct Coded {
@@ -54,12 +54,12 @@ class Encoder {
   // 127.
   HWY_INLINE Coded Encode(const float* x, float peak, uint8_t* codes) const {
     const int64_t length = space_.length, padded = RoundUp(length, kCodeChunk);
-    if (!(peak <= kMostPeak)) {
+    if (!(peak <= kMaxPeak)) {
       std::memset(codes, 128, padded);
       return {{1, NAN, 0, 0}, 0};
     }
     // First to 16 bits: the upper byte is then the code, and the lower one what that leaves out.
-    const float to_fine = 127 * 256 / std::max(peak, kLeastPeak);
+    const float to_fine = 127 * 256 / std::max(peak, kMinPeak);
     auto code_squares = hn::Zero(d32), rest_squares = code_squares;
     const auto bytes_of = [&](auto first, auto second) HWY_ATTR __attribute__((always_inline)) {
       const auto fine =

@@ -106,18 +106,18 @@ class DeepWorker {
   void Sort(const F* row, int64_t count) {
     entries_.resize(count);
     spare_.resize(count);
-    Bits least = ~Bits{0}, most = 0;
+    Bits lowest = ~Bits{0}, highest = 0;
     for (int64_t i = 0; i < count; ++i) {
       entries_[i] = {Ordered(row[keys_[i]]), keys_[i]};
-      least = std::min(least, entries_[i].order);
-      most = std::max(most, entries_[i].order);
+      lowest = std::min(lowest, entries_[i].order);
+      highest = std::max(highest, entries_[i].order);
     }
-    if (least >= most) return;
-    const int bits = hwy::FloorLog2(most - least) + 1;
+    if (lowest >= highest) return;
+    const int bits = hwy::FloorLog2(highest - lowest) + 1;
     const int digit_bits = CeilDiv(bits, CeilDiv(bits, count < 2048 ? 8 : 11));
     for (int shift = 0; shift < bits; shift += digit_bits) {
       const auto digit = [=](Entry entry) {
-        return (entry.order - least) >> shift & ((1 << digit_bits) - 1);
+        return (entry.order - lowest) >> shift & ((1 << digit_bits) - 1);
       };
       starts_.assign(1 << digit_bits, 0);
       for (const Entry entry : entries_) ++starts_[digit(entry)];

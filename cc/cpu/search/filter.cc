@@ -165,18 +165,18 @@ bool Selection::Pays(const SearchArgs& args, const Filter& filter) {
   if (filter.eligible() == nullptr || args.exclude_self) return false;
   // A quarter at most, which also bounds the memory. The copy has no sketches, so it must be fewer
   // to gain on a search that has them.
-  const double most = std::min(args.x_rows / 32.0, args.sketches ? 0.1 : 0.25) * args.y_rows;
+  const double max_count = std::min(args.x_rows / 32.0, args.sketches ? 0.1 : 0.25) * args.y_rows;
   const auto* const passes = reinterpret_cast<const uint8_t*>(filter.eligible());
   constexpr int64_t kBlock = 4096;
   int64_t count = 0;
-  for (int64_t first = 0; first < args.y_rows && count <= most; first += kBlock) {
+  for (int64_t first = 0; first < args.y_rows && count <= max_count; first += kBlock) {
     const int64_t end = std::min(first + kBlock, args.y_rows);
     uint16_t in_block = 0;
 #pragma omp simd reduction(+ : in_block)
     for (int64_t key = first; key < end; ++key) in_block += passes[key];
     count += in_block;
   }
-  return count <= most;
+  return count <= max_count;
 }
 
 Selection::Selection(const SearchArgs& args, const Filter& filter) : args_(args) {

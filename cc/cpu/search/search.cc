@@ -31,7 +31,7 @@ bool Screens(const SearchArgs& args) {
 
 // Few and long parts of the keys, since each must fill its heaps anew. That costs a screen most of
 // all: from 512 queries to a thread on, more than it does for every thread to encode every key.
-int64_t LeastPart(const SearchArgs& args, const ThreadPool& pool) {
+int64_t MinPart(const SearchArgs& args, const ThreadPool& pool) {
   if (!Screens(args) || args.x_rows < 256) return 256 * args.k;
   return args.x_rows >= 512 * pool.threads ? args.y_rows : 1024 * args.k;
 }
@@ -81,7 +81,7 @@ template <class F>
 NearestParts<F> FillHeaps(const SearchArgs& args, const Filter& filter, Matches<F>* matches,
                           Scratch<F>& spare_distances, Scratch<int64_t>& spare_indices,
                           const ThreadPool& pool) {
-  const PairPlan<F> plan(args, LeastPart(args, pool), Screens(args) ? 1 : 2, pool);
+  const PairPlan<F> plan(args, MinPart(args, pool), Screens(args) ? 1 : 2, pool);
   NearestParts<F> nearest{args, plan.parts};
   spare_distances.resize(nearest.spare_size());
   spare_indices.resize(nearest.spare_size());

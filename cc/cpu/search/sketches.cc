@@ -288,7 +288,7 @@ bool SketchScreen::Run(const uint8_t* panels, const int32_t* signatures, Range k
   return HWY_DYNAMIC_DISPATCH(RunSketches)(*this, panels, signatures, keys, limit, survivors);
 }
 
-double SketchScreen::MostSurvivingShare() const {
+double SketchScreen::MaxSurvivingShare() const {
   // In the time that Screen::Run takes for one coordinate of one pair. For few queries that has no
   // tiles either, and a survivor costs more only because its codes lie apart from the others'.
   const double length = space.length;

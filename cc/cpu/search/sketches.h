@@ -47,7 +47,7 @@ struct SketchScreen : QueryBounds {
   bool Run(const uint8_t* panels, const int32_t* signatures, Range keys, int64_t limit,
            std::vector<Survivor>& survivors) const;
   // Beyond this share of the pairs, Screen::Thin on the survivors costs more than the stage saves.
-  double MostSurvivingShare() const;
+  double MaxSurvivingShare() const;
 
   Axes axes;
   std::vector<float> rests = {};  // in each query's steps

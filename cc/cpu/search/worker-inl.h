@@ -243,7 +243,7 @@ class SearchWorker {
   HWY_NOINLINE bool TrySketches(Range keys) {
     CatchUpScreen();
     const int64_t pairs = task_.queries.size() * keys.size();
-    const int64_t limit = screen_is_forced ? pairs : pairs * sketches_->MostSurvivingShare();
+    const int64_t limit = screen_is_forced ? pairs : pairs * sketches_->MaxSurvivingShare();
     if (!sketches_->Run(args_.sketches, Sign(keys), keys, limit, survivors_)) return false;
     screen_->Thin(CodesOf(keys), survivors_);
     MeasureSurvivors(keys);

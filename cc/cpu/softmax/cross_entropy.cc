@@ -52,7 +52,7 @@ class CrossEntropyPass {
       gradients = std::make_unique<PointGradients<F>>(
           logits_, out_.dx ? static_cast<F*>(out_.dx) : spare_dx.data(), static_cast<F*>(out_.dy),
           rights_.data());
-      kept_.resize(grid_.key_pieces() * grid_.most_slots() * kept_size_);
+      kept_.resize(grid_.key_pieces() * grid_.max_slots() * kept_size_);
       PreferHugePages(kept_.data(), kept_.size() * sizeof(F));
     }
     for (int64_t block = 0; block < grid_.blocks(); ++block) {
@@ -67,7 +67,7 @@ class CrossEntropyPass {
  private:
   // Where a square is kept: first the peak of each query, and then the exponentials.
   int64_t KeptAt(const Square& square) const {
-    return (square.keys.begin / kSide * grid_.most_slots() + square.slot) * kept_size_;
+    return (square.keys.begin / kSide * grid_.max_slots() + square.slot) * kept_size_;
   }
 
   class Worker {

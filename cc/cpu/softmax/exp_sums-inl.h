@@ -44,7 +44,7 @@ class QuerySums {
   explicit QuerySums(const Logits<F>& logits)
       : logits_(logits),
         grid_(logits.grid),
-        peaks_(grid_.groups() * grid_.most_slots() * kSide),
+        peaks_(grid_.groups() * grid_.max_slots() * kSide),
         totals_(peaks_.size()) {}
 
   // Turns the square's products into exp(logit + bias - peak) and adds those. `peaks` gets the
@@ -90,7 +90,7 @@ class QuerySums {
 
  private:
   int64_t At(int64_t group, int64_t slot) const {
-    return (group * grid_.most_slots() + slot) * kSide;
+    return (group * grid_.max_slots() + slot) * kSide;
   }
 
   const Logits<F>& logits_;

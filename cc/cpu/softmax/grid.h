@@ -65,7 +65,7 @@ class Grid {
   int64_t bands() const { return bands_; }  // in each block
   int64_t groups() const { return groups_; }
   int64_t key_pieces() const { return key_pieces_; }
-  int64_t most_slots() const { return CeilDiv(query_pieces_, blocks_); }
+  int64_t max_slots() const { return CeilDiv(query_pieces_, blocks_); }
   int64_t widest_stride() const { return std::min(kSide, RoundUp(queries_, kMaxLanes)); }
 
   // Calls visit(slot, queries) for each piece of the block's queries, in parallel.

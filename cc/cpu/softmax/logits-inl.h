@@ -37,7 +37,7 @@ class Logits {
         keys(pairs, pairs.y, pairs.y_rows, normalize, grid),
         x_ids_(pairs.x_ids, pairs.x_ids + pairs.x_rows),
         y_ids_(pairs.y_ids, pairs.y_ids + pairs.y_rows),
-        transposed_queries_(grid.most_slots(), RightOperand<F>(pair_kernel)) {
+        transposed_queries_(grid.max_slots(), RightOperand<F>(pair_kernel)) {
     // A narrow id is as wide as a logit, so that a SIMD vector holds equally many.
     if (!std::equal(x_ids_.begin(), x_ids_.end(), pairs.x_ids) ||
         !std::equal(y_ids_.begin(), y_ids_.end(), pairs.y_ids)) {

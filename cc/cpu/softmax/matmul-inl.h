@@ -145,7 +145,7 @@ class RightOperand {
   // They are about equally wide, since a narrow one would keep too few sums in flight.
   template <class Visitor>
   HWY_INLINE void ForEachStrip(Visitor visit) const {
-    const Partition vectors(CeilDiv(columns_, L), kMostStripVectors, 1);
+    const Partition vectors(CeilDiv(columns_, L), kMaxStripVectors, 1);
     for (int64_t i = 0; columns_ > 0 && i < vectors.parts(); ++i) {
       visit(Range{vectors.begin(i) * L, std::min(vectors.begin(i + 1) * L, columns_)});
     }

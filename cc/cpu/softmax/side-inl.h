@@ -95,8 +95,8 @@ class Side {
       peak = std::max(peak, std::fabs(row[c]));
     }
     if (peak < std::numeric_limits<F>::min()) return 0;
-    constexpr int kMostExponent = std::numeric_limits<F>::max_exponent - 2;
-    units_[i] = std::ldexp(F{1}, -std::min(std::ilogb(peak), kMostExponent));
+    constexpr int kMaxExponent = std::numeric_limits<F>::max_exponent - 2;
+    units_[i] = std::ldexp(F{1}, -std::min(std::ilogb(peak), kMaxExponent));
     double square = 0;
     for (int64_t c = 0; c < length_; ++c) {
       square += double{row[c] * units_[i]} * (row[c] * units_[i]);

@@ -18,7 +18,7 @@ namespace {
 
 // The sums of a tile take 24 of 32 registers, or 12 of 16.
 constexpr int kStripTileRows = 6;
-constexpr int kMostStripVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int kMaxStripVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 // A few rows of the product, from `first` on. Rows past the last repeat it, and are not stored.
 template <class Term, int kVectors, class F>
@@ -70,7 +70,7 @@ HWY_INLINE void MultiplyTile(const StripProduct<F>& product, int64_t first) {
 }
 
 // Term::AddTo(sum, a, b) adds the product of two elements.
-template <class Term, class F, int kVectors = kMostStripVectors>
+template <class Term, class F, int kVectors = kMaxStripVectors>
 HWY_NOINLINE void MultiplyStrip(const StripProduct<F>& product) {
   assert(0 < product.columns && product.columns <= kVectors * kLanes<F>);
   if constexpr (kVectors > 1) {

@@ -35,9 +35,9 @@ Plan::Plan(Extents extents, Work work, int pool_threads) : extents(extents) {
   columns_ = Partition(extents.inner, column_limit, kMaxLanes);
   const int64_t width = columns_.max_size();
   // A segment leaves up to three partial sums for each column. These lengths keep them under 5 %.
-  const int64_t least_limit = work.element_bytes == 2 ? 256 : 128;
+  const int64_t min_limit = work.element_bytes == 2 ? 256 : 128;
   segments =
-      Partition(extents.axis, std::max((kMaxSegment - kMaxLanes) / width, least_limit), kMaxLanes);
+      Partition(extents.axis, std::max((kMaxSegment - kMaxLanes) / width, min_limit), kMaxLanes);
 
   const int64_t capacity =
       layout == Layout::kPacked ? kPackedElements : kRowTileBytes / work.element_bytes;
