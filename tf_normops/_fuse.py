@@ -123,6 +123,8 @@ def _fused_call(layer: keras.Layer, fusion: _Fusion) -> Callable[..., tf.Tensor]
         if current_scope().portable or not is_ordinary or not fusion.agrees(layer, x.shape.rank):
             return keras_call(x)
         y = fusion.run(layer, x)
-        return tf.cast(y, layer.compute_dtype) if fusion.casts_result else y
+        if fusion.casts_result:
+            return tf.cast(y, layer.compute_dtype)
+        return y
 
     return call

@@ -8,7 +8,8 @@ from tf_normops._tensors import size
 
 
 def logits(x: tf.Tensor, y: tf.Tensor, scale: float) -> tf.Tensor:
-    scaled, unit = tf.math.l2_normalize(x, 1) * scale, tf.math.l2_normalize(y, 1)
+    scaled = tf.math.l2_normalize(x, 1) * scale
+    unit = tf.math.l2_normalize(y, 1)
     return tf.cast(tf.matmul(scaled, unit, transpose_b=True), tf.float32)
 
 
@@ -17,9 +18,12 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def info_nce(x: tf.Tensor, y: tf.Tensor, symmetric: bool = False) -> tf.Tensor:
-    all_pairs, right = logits(x, y, 1 / 0.07), tf.range(size(x))
+    all_pairs = logits(x, y, 1 / 0.07)
+    right = tf.range(size(x))
     rows = cross_entropy(right, all_pairs)
-    return (rows + cross_entropy(right, tf.transpose(all_pairs))) / 2 if symmetric else rows
+    if symmetric:
+        return (rows + cross_entropy(right, tf.transpose(all_pairs))) / 2
+    return rows
 
 
 def supcon(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -44,14 +48,16 @@ def own_distances(x: tf.Tensor) -> tf.Tensor:
 
 
 def batch_hard(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    same, distances = tf.equal(labels[:, None], labels), own_distances(x)
+    same = tf.equal(labels[:, None], labels)
+    distances = own_distances(x)
     farthest = tf.reduce_max(tf.where(same, distances, 0.0), 1)
     nearest = tf.reduce_min(tf.where(same, 1e30, distances), 1)
     return tf.reduce_mean(tf.nn.relu(1 + farthest - nearest))
 
 
 def lifted(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    same, distances = tf.equal(labels[:, None], labels), own_distances(x)
+    same = tf.equal(labels[:, None], labels)
+    distances = own_distances(x)
     positive = tf.cast(same, x.dtype) - tf.eye(size(x))
     crowding = tf.reduce_sum(tf.where(same, 0.0, tf.exp(1 - distances)), 1)
     excess = tf.nn.relu(tf.math.log(crowding[:, None] + crowding) + distances) * positive

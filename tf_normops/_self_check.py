@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_normops
 from tf_normops import losses
 from tf_normops._ops.l2_normalize import L2_NORMALIZE
-from tf_normops._tensors import Tensors
+from tf_normops._types import Tensors
 
 # Each takes two matrices of one shape.
 Check = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -84,7 +84,9 @@ def _verdict(run: Callable[[], Tensors], expected: Tensors, tolerance: float) ->
     except tf.errors.OpError as error:
         return f"FAILED ({error.message})"
     worst = np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs])
-    return "ok" if worst < tolerance else f"FAILED (off by {worst:.1e})"
+    if worst < tolerance:
+        return "ok"
+    return f"FAILED (off by {worst:.1e})"
 
 
 def _milliseconds(run: Callable[[], Tensors]) -> str:
@@ -95,11 +97,10 @@ def _check_device(device: str) -> bool:
     passed = True
     for name, check in CHECKS.items():
         # A GPU's softmax is only as fine as its matmul, which by default has TF32's 11 bits.
-        tolerance = (
-            1e-2
-            if name in ("pairwise_logsumexp", "info_nce_loss") and "CPU" not in device
-            else 1e-3
-        )
+        if name in ("pairwise_logsumexp", "info_nce_loss") and "CPU" not in device:
+            tolerance = 1e-2
+        else:
+            tolerance = 1e-3
         with tf.device("CPU"):
             expected = _step(check, 32, stock=True)()
         with tf.device(device):

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_normops
 from tf_normops import _plain_lines as plain
 from tf_normops import losses
-from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.devices import current_target
 
 
 class _Sizes(NamedTuple):
@@ -23,7 +23,9 @@ class _Sizes(NamedTuple):
 
 
 _SIZES = {"CPU": _Sizes(1024, 10_000, 50_000), "GPU": _Sizes(4096, 85_742, 1_000_000)}
-_LENGTH, _ROUNDS, _SECONDS_OF_A_TURN = 128, 5, 0.05
+_LENGTH = 128
+_ROUNDS = 5
+_SECONDS_OF_A_TURN = 0.05
 
 
 class _Case(NamedTuple):
@@ -55,12 +57,14 @@ def _normalization_cases(sizes: _Sizes) -> Iterator[_Case]:
 
 def _cases(sizes: _Sizes) -> Iterator[_Case]:
     yield from _normalization_cases(sizes)
-    random, batch = np.random.default_rng(0), sizes.batch
+    random = np.random.default_rng(0)
+    batch = sizes.batch
     x, y, centers, keys = (
         random.standard_normal((rows, _LENGTH), np.float32) / _LENGTH**0.5
         for rows in (batch, batch, sizes.classes, sizes.keys)
     )
-    labels, few = np.arange(batch) // 4, batch // 8
+    labels = np.arange(batch) // 4
+    few = batch // 8
 
     def contrastive(similar: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return losses.contrastive_loss(similar, tf_normops.l2_distance(x, y))
@@ -82,7 +86,8 @@ def _cases(sizes: _Sizes) -> Iterator[_Case]:
             f"{name}, {shape}", plain.with_gradients(ours), plain.with_gradients(line), inputs
         )
 
-    index, stored = tf_normops.layers.NearestNeighbors(10, "dot"), tf.Variable(keys)
+    index = tf_normops.layers.NearestNeighbors(10, "dot")
+    stored = tf.Variable(keys)
     index.add(keys)
     yield _Case(
         f"10 nearest, {batch // 4:,} in {sizes.keys:,}",
@@ -93,7 +98,8 @@ def _cases(sizes: _Sizes) -> Iterator[_Case]:
 
 
 def _seconds_of_a_call(run: Callable[[], Any]) -> float:
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while time.perf_counter() - start < _SECONDS_OF_A_TURN:
         tf.nest.flatten(run())[-1].numpy()  # which waits for the device
         calls += 1
@@ -116,7 +122,7 @@ def _compare(case: _Case, xla: bool) -> str:
 
 
 def report() -> None:
-    device = "CPU" if targets_cpu() else "GPU"
+    device = current_target().kind
     print(f"\nOn the {device}, in float32 at D = {_LENGTH}; all but the search with gradients.")
     print("Our milliseconds, the plain line's, and the second over the first:")
     print(f"{'':46} {'in a graph':>24}   {'under XLA':>24}")

@@ -1,15 +1,10 @@
-"""Types, sizes and gradients of tensors. A size may or may not be known while tracing."""
+"""Dtypes, sizes and gradients of tensors. A size may or may not be known while tracing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
 
-import numpy.typing as npt
 import tensorflow as tf
 
-# A tensor, or what converts to one.
-TensorLike: TypeAlias = tf.Tensor | tf.Variable | npt.ArrayLike
-Tensors = Sequence[tf.Tensor]
-Gradients = list[tf.Tensor | None]
+from tf_normops._types import Gradients, Size, Tensors
 
 HOST = "CPU:0"
 
@@ -25,12 +20,13 @@ def in_compute_type(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, COMPUTE_DTYPES[x.dtype])
 
 
-def size(tensor: tf.Tensor, axis: int = 0) -> Any:
-    """An int if it is known while tracing, and otherwise a tensor."""
-    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+def size(tensor: tf.Tensor, axis: int = 0) -> Size:
+    if tensor.shape[axis] is None:
+        return tf.shape(tensor)[axis]
+    return tensor.shape[axis]
 
 
-def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+def with_shape(tensor: tf.Tensor, shape: tf.TensorShape | Sequence[int | None]) -> tf.Tensor:
     """Tells the trace what is sure to hold. tf.ensure_shape would leave an op that LiteRT lacks."""
     if not tensor.shape.is_subtype_of(tf.TensorShape(shape)):
         tensor = tf.identity(tensor)
@@ -38,20 +34,32 @@ def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
     return tensor
 
 
-def least(a: Any, b: Any) -> Any:
+def with_ranks(tensors: Sequence[tf.Tensor | None], ranks: Sequence[int]) -> tuple[tf.Tensor, ...]:
+    """`with_shape` for the inputs of a node, whose ranks may be unknown. None stays None."""
+    return tuple(
+        None if tensor is None else with_shape(tensor, [None] * rank)
+        for tensor, rank in zip(tensors, ranks, strict=True)
+    )
+
+
+def minimum(a: Size, b: Size) -> Size:
     """Of two sizes. It stays an int if both are."""
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
+    return tf.minimum(a, b)
 
 
-def most(a: Any, b: Any) -> Any:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
+def maximum(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
+    return tf.maximum(a, b)
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: Size, b: Size) -> Size:
     return (a + (b - 1)) // b
 
 
-def int64(value: Any) -> tf.Tensor:
+def int64(value: Size) -> tf.Tensor:
     """For arithmetic on many indices. On a GPU, TensorFlow does that of int32 on the host."""
     return tf.cast(value, tf.int64)
 
@@ -69,7 +77,9 @@ def first_rows(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     bound on a batch size that depends on data.
     """
     if rows.shape[0] is not None and values.shape[0] is not None:
-        return values if values.shape[0] == rows.shape[0] else values[: rows.shape[0]]
+        if values.shape[0] == rows.shape[0]:
+            return values
+        return values[: rows.shape[0]]
     return take_rows(values, tf.minimum(tf.range(size(rows)), size(values) - 1))
 
 

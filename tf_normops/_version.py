@@ -13,7 +13,9 @@ def series(tensorflow: str) -> str:
     may differ in anything, and so stands alone.
     """
     major, minor, patch = tensorflow.split(".", 2)
-    return f"{major}.{minor}" if patch.isdigit() else tensorflow
+    if patch.isdigit():
+        return f"{major}.{minor}"
+    return tensorflow
 
 
 KERNEL_SERIES = {series(release): release for release in KERNEL_RELEASES}

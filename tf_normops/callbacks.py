@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 
@@ -16,6 +15,7 @@ from tf_normops._retrieval.scores import (
 )
 from tf_normops._runtime.private_api import all_layers
 from tf_normops._stock.metrics import SEARCH_METRICS
+from tf_normops._types import IdLists, TensorLike
 from tf_normops.layers import InfoNCE
 from tf_normops.losses import InfoNCELoss
 
@@ -54,15 +54,15 @@ class RetrievalScores(keras.callbacks.Callback):
 
     def __init__(
         self,
-        x: Any,
-        y: Any,
-        keys: Any = None,
-        key_labels: Any = None,
+        x: TensorLike,
+        y: TensorLike,
+        keys: TensorLike | None = None,
+        key_labels: TensorLike | None = None,
         *,
         ks: Iterable[int] = (1,),
         metric: str = "euclidean",
         scores: Iterable[str] = DEFAULT_SCORES,
-        exclude: Any = None,
+        exclude: IdLists | None = None,
         embedder: keras.Model | None = None,
         key_embedder: keras.Model | None = None,
         batch_size: int | None = None,
@@ -75,14 +75,19 @@ class RetrievalScores(keras.callbacks.Callback):
             raise ValueError(
                 f"{name}: key_embedder is given, but there are no keys for it to embed"
             )
-        self.x, self.y = x, label_array(name, "y", y)
-        self.keys, self.key_labels = keys, key_labels
+        self.x = x
+        self.y = label_array(name, "y", y)
+        self.keys = keys
+        self.key_labels = key_labels
         self.ks = check_ks(name, ks)
         self.metric = arguments.choice(name, "metric", metric, SEARCH_METRICS)
-        self.scores, self.exclude = check_scores(name, scores), exclude
-        self.embedder, self.key_embedder, self.batch_size = embedder, key_embedder, batch_size
+        self.scores = check_scores(name, scores)
+        self.exclude = exclude
+        self.embedder = embedder
+        self.key_embedder = key_embedder
+        self.batch_size = batch_size
 
-    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         self._require_key_embedder()
 
     def _require_key_embedder(self) -> None:
@@ -101,12 +106,18 @@ class RetrievalScores(keras.callbacks.Callback):
                 "key_embedder, or pass embedder there too if it embeds both"
             )
 
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._require_key_embedder()  # a subclassed model has had no weights until now
         embedder = self.model if self.embedder is None else self.embedder
-        key_embedder = embedder if self.key_embedder is None else self.key_embedder
+        if self.key_embedder is None:
+            key_embedder = embedder
+        else:
+            key_embedder = self.key_embedder
         queries = self._embed(embedder, self.x)
-        keys = None if self.keys is None else self._embed(key_embedder, self.keys)
+        if self.keys is None:
+            keys = None
+        else:
+            keys = self._embed(key_embedder, self.keys)
         options = {name: getattr(self, name) for name in ("ks", "metric", "scores", "exclude")}
         progress = self._progress("query")
         scores = scores_with_progress(
@@ -118,7 +129,7 @@ class RetrievalScores(keras.callbacks.Callback):
     def _progress(self, unit: str) -> "_Progress":
         return _Progress(unit, (self.params or {}).get("verbose", 0))
 
-    def _embed(self, model: keras.Model, inputs: Any) -> Any:
+    def _embed(self, model: keras.Model, inputs: TensorLike) -> TensorLike:
         embeddings = model.predict(inputs, self.batch_size, 0, callbacks=[self._progress("batch")])
         if getattr(embeddings, "ndim", None) != 2:
             raise ValueError(
@@ -133,8 +144,10 @@ class _Progress(keras.callbacks.Callback):
 
     def __init__(self, unit: str, verbose: int | str) -> None:
         super().__init__()
-        self._unit, self._verbose = unit, 1 if verbose == "auto" else verbose
-        self._start, self._bar = time.monotonic(), None
+        self._unit = unit
+        self._verbose = 1 if verbose == "auto" else verbose
+        self._start = time.monotonic()
+        self._bar = None
 
     def show(self, done: int, total: int | None) -> None:
         is_long = time.monotonic() - self._start >= _SECONDS_WITHOUT_A_BAR
@@ -143,5 +156,5 @@ class _Progress(keras.callbacks.Callback):
         if self._bar is not None:
             self._bar.update(done)
 
-    def on_predict_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+    def on_predict_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         self.show(batch + 1, self.params["steps"])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gpu_route import with_limits
 from harness import eagerly, peak_megabytes, tensor, with_gradients
 from loss_reference import check_logsumexps, logsumexp_case
 from op_table import custom_ops
@@ -14,9 +15,9 @@ from tf_normops._ops.pairwise_logsumexp import logsumexps
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr("tf_normops._stock.logsumexp._FEW_LOGITS", 10)
-    monkeypatch.setattr("tf_normops._stock.logsumexp._BLOCK_LOGITS", {"CPU": 10, "GPU": 10})
+def small_blocks(form):
+    with with_limits(max_kept_logits=10, block_logits=10):
+        yield
 
 
 def check(shape, dtype, run=eagerly):

@@ -4,7 +4,7 @@ import loss_reference
 import numpy as np
 import pytest
 import tensorflow as tf
-from gpu_route import gpu_route, simulated_tf32
+from gpu_route import gpu_route, simulated_tf32, with_limits
 from harness import eagerly, tensor, with_gradients
 from reference import normal
 from test_search import check_against_float64, every_metric
@@ -62,11 +62,11 @@ def test_tight_classes_need_no_scan(monkeypatch, metric, mode):
         return tf.fill([1, 5], np.int64(-1)), tf.ones([1], tf.int32)
 
     monkeypatch.setattr(ShortlistSearch, "_by_differences", scan)
-    monkeypatch.setattr("tf_normops._stock.search._BLOCK_ELEMENTS", {"GPU": 2**17})
     monkeypatch.setattr("tf_normops._stock.search._FINE_QUERIES", 16)
     monkeypatch.setattr("tf_normops._stock.search._FINE_ELEMENTS", 2**19)
     queries, keys = np.split(tight_classes(4041, 3, 0.1)[1], [40])
-    found = mode(lambda *sides: nearest_neighbors(*sides, 5, metric))(queries, keys)
+    with with_limits(block_estimates=2**17):
+        found = mode(lambda *sides: nearest_neighbors(*sides, 5, metric))(queries, keys)
     assert found[1].numpy().min() >= 0
     check_against_float64(found, queries, keys, metric)
 

@@ -1,12 +1,15 @@
 """Runs on the CPU what a GPU would run, with its matmuls as coarse as a GPU's."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import tensorflow as tf
 from tensorflow.python.ops import gen_math_ops
 
-import tf_normops
+from tf_normops._runtime import targets
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.scopes import for_target
 
 
 def to_tf32(x, rounding=0x1000):
@@ -32,11 +35,12 @@ def simulated_tf32(rounding=0x1000):
         yield
 
 
-@contextlib.contextmanager
 def gpu_route():
     """Small inputs take the forms that are meant for large and wide ones."""
-    with pytest.MonkeyPatch.context() as patch, tf_normops.for_device("GPU"):
-        patch.setattr("tf_normops._ops.mining.has_few_differences", lambda *_: False)
-        patch.setattr("tf_normops._ops.pairwise_distance._WIDEST_FOR_DIFFERENCES", -1)
-        patch.setattr("tf_normops._stock.logsumexp._FEW_LOGITS", -1)
-        yield
+    limits = {"max_mined_differences": -1, "max_width_for_differences": -1, "max_kept_logits": -1}
+    return for_target(dataclasses.replace(targets.GPU, **limits))
+
+
+def with_limits(**changes):
+    """The current target, with some of its fields changed."""
+    return for_target(dataclasses.replace(current_target(), **changes))

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from tf_normops._types import TensorLike
 
 
 class Checks:
@@ -16,16 +17,19 @@ class Checks:
         self._conditions: list[tf.Tensor] = []
         self._assertions: list[tf.Operation] = []
 
-    def require(self, valid: Any, rule: str, values: Any) -> None:
+    def require(self, valid: TensorLike, rule: str, values: TensorLike) -> None:
         """The error is `rule`, followed by the first of `values` that is not `valid`."""
-        message, known = f"{self.function}: {rule}", tf.get_static_value(valid)
+        message = f"{self.function}: {rule}"
+        known = tf.get_static_value(valid)
         if known is not None and np.all(known):
             return
         if known is not None and (constant := tf.get_static_value(values)) is not None:
             raise ValueError(f"{message} {np.ravel(constant)[np.argmin(known)]}")
-        valid, values = tf.convert_to_tensor(valid), tf.stop_gradient(values)
+        valid = tf.convert_to_tensor(valid)
+        values = tf.stop_gradient(values)
         if valid.shape.rank != 0:
-            valid, values = tf.reduce_all(valid), _first_invalid(valid, values)
+            values = _first_invalid(valid, values)
+            valid = tf.reduce_all(valid)
         self._conditions.append(valid)
         self._assertions.append(tf.raw_ops.Assert(condition=valid, data=[message, values]))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-def is_unordered(value: Any) -> bool:
+def is_unordered(value: object) -> bool:
     """A dict's keys count as a set, but keep their order."""
     return isinstance(value, Set) and not isinstance(value, MappingView)
 

@@ -1,7 +1,7 @@
 """The arguments that say which keys a query may get: `exclude` and `where`."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,7 @@ from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.containers import is_data_frame, unpacked
 from tf_normops._arguments.indices import checked_item, integers
 from tf_normops._tensors import size, with_shape
+from tf_normops._types import IdLists, TensorLike
 
 # In `where`, it matches every value. It fits int32, and no failed lookup or cast gives it.
 ANY = -2_000_000_001
@@ -23,7 +24,7 @@ class Exclusions(NamedTuple):
     spans: tf.Tensor | None = None  # (N, 2): where each query's row begins and ends
 
 
-def id_lists(function: str, exclude: Any) -> Any:
+def id_lists(function: str, exclude: IdLists) -> tf.Tensor | tf.RaggedTensor:
     """`exclude` as a tensor, which is ragged where its rows may differ in length."""
     if isinstance(exclude, tf.RaggedTensor):
         return exclude
@@ -43,7 +44,7 @@ def id_lists(function: str, exclude: Any) -> Any:
     return integers(function, "exclude", padded)
 
 
-def exclusions(checks: Checks, exclude: Any, queries: tf.Tensor) -> Exclusions:
+def exclusions(checks: Checks, exclude: IdLists, queries: tf.Tensor) -> Exclusions:
     exclude = id_lists(checks.function, exclude)
     if not isinstance(exclude, tf.RaggedTensor):
         return Exclusions(_own_or_shared(checks, "exclude", exclude, queries))
@@ -62,7 +63,7 @@ class Where(NamedTuple):
     is_valid: tf.Tensor | None
 
 
-def where_tensor(function: str, value: Any) -> tf.Tensor:
+def where_tensor(function: str, value: TensorLike) -> tf.Tensor:
     """In int64. Its values are not checked."""
     return integers(function, "where", value, are_attributes=True)
 
@@ -71,7 +72,7 @@ def require_known_where(function: str, values: np.ndarray) -> None:
     Checks(function).require((values == ANY) | (values >= 0), _WHERE_RULE, values)
 
 
-def where(checks: Checks, value: Any, queries: tf.Tensor) -> Where:
+def where(checks: Checks, value: TensorLike, queries: tf.Tensor) -> Where:
     """A negative value other than ANY is an error. Where nothing can raise, it spoils its row."""
     values = where_tensor(checks.function, value)
     known = tf.get_static_value(values)

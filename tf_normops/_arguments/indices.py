@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.containers import is_data_frame, unpacked
 from tf_normops._arguments.tensors import refuse_unless_dense, refuse_unless_ordered, tensor
+from tf_normops._types import IdLists
 
 # TensorFlow converts these, and the dtype that it gives them is then checked.
 _CONVERTIBLE = (int, float, str, bytes)
@@ -102,20 +103,22 @@ def _integer_tensor(
     return value
 
 
-def integers(function: str, argument: str, value: Any, are_attributes: bool = False) -> tf.Tensor:
+def integers(
+    function: str, argument: str, value: IdLists, are_attributes: bool = False
+) -> tf.Tensor:
     """In int64, with the values as given."""
     given = _integer_tensor(function, argument, value, are_attributes)
-    value, checks = tf.cast(given, tf.int64), Checks(function)
+    value = tf.cast(given, tf.int64)
+    checks = Checks(function)
     if given.dtype == tf.uint64:
         known = tf.get_static_value(given)
-        checks.require(
-            value >= 0 if known is None else known < 2**63, f"{argument} {_TOO_LARGE}", given
-        )
+        fits = value >= 0 if known is None else known < 2**63
+        checks.require(fits, f"{argument} {_TOO_LARGE}", given)
     return checks.guard(value)
 
 
 def integer_array(
-    function: str, argument: str, value: Any, are_attributes: bool = False
+    function: str, argument: str, value: IdLists, are_attributes: bool = False
 ) -> np.ndarray:
     """The same in NumPy, for an eager call. Plain integers need no op, which would take longer."""
     if isinstance(value, list | tuple):
@@ -125,11 +128,11 @@ def integer_array(
             if (array := np.asarray(value)).dtype == np.int64:
                 return array
     is_plain = isinstance(value, np.ndarray) and value.dtype.kind == "i"
-    return np.array(
-        value if is_plain else integers(function, argument, value, are_attributes), np.int64
-    )
+    if not is_plain:
+        value = integers(function, argument, value, are_attributes)
+    return np.array(value, np.int64)
 
 
-def comparable_ids(function: str, argument: str, value: Any) -> tf.Tensor:
+def comparable_ids(function: str, argument: str, value: IdLists) -> tf.Tensor:
     """In int64, for ids that are only compared. A uint64 keeps its bits, and so stays distinct."""
     return tf.cast(_integer_tensor(function, argument, value), tf.int64)

@@ -1,11 +1,11 @@
 """The two sets of points that a pair op takes."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow as tf
 
 from tf_normops._arguments.tensors import float_pair, float_tensor
+from tf_normops._types import TensorLike
 
 
 def _broken_rule(x: Iterable[int | None], y: Iterable[int | None]) -> str | None:
@@ -18,7 +18,7 @@ def _broken_rule(x: Iterable[int | None], y: Iterable[int | None]) -> str | None
 
 
 def point_sets(
-    function: str, names: tuple[str, str], x: Any, y: Any
+    function: str, names: tuple[str, str], x: TensorLike, y: TensorLike
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Checks two sets of points. None for `y` means `x`."""
     if y is None:
@@ -41,7 +41,7 @@ def point_sets(
 
 
 def point_matrices(
-    function: str, names: tuple[str, str], x: Any, y: Any
+    function: str, names: tuple[str, str], x: TensorLike, y: TensorLike
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The same without batch axes."""
     sides = point_sets(function, names, x, y)

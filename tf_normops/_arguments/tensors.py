@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_normops._arguments.containers import is_unordered, unpacked
 from tf_normops._tensors import COMPUTE_DTYPES, size
+from tf_normops._types import TensorLike
 
 _LAYERS = {
     "l2_normalize": "L2Normalization",
@@ -21,7 +22,7 @@ _LAYERS = {
 }
 
 
-def _why_not_dense(function: str, value: Any) -> str | None:
+def _why_not_dense(function: str, value: object) -> str | None:
     """What is wrong with a value that is like a tensor but is no dense one, and what to do."""
     if isinstance(value, tf.RaggedTensor):
         return "ragged, but must be dense; pad it with its to_tensor(), or pass its flat_values"
@@ -43,18 +44,18 @@ def _why_not_dense(function: str, value: Any) -> str | None:
     return f"a symbolic Keras tensor; to build a model, {advice}"
 
 
-def refuse_unless_dense(function: str, argument: str, value: Any) -> None:
+def refuse_unless_dense(function: str, argument: str, value: object) -> None:
     if problem := _why_not_dense(function, value):
         raise TypeError(f"{function}: {argument} is {problem}")
 
 
-def refuse_unless_ordered(function: str, argument: str, value: Any) -> None:
+def refuse_unless_ordered(function: str, argument: str, value: object) -> None:
     if is_unordered(value):
         raise TypeError(f"{function}: {argument} is a set, but must have an order; pass a list")
 
 
 def tensor(
-    function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
+    function: str, argument: str, value: TensorLike, dtype_hint: tf.DType | None = None
 ) -> tf.Tensor:
     if isinstance(value, tf.Tensor):
         return value
@@ -76,7 +77,7 @@ def tensor(
         ) from None
 
 
-def real_tensor(function: str, argument: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+def real_tensor(function: str, argument: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
     """Real numbers of any type, as `dtype`."""
     value = tensor(function, argument, value, dtype)
     if not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
@@ -87,7 +88,7 @@ def real_tensor(function: str, argument: str, value: Any, dtype: tf.DType) -> tf
 
 
 def float_tensor(
-    function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
+    function: str, argument: str, value: TensorLike, dtype_hint: tf.DType | None = None
 ) -> tf.Tensor:
     value = tensor(function, argument, value, dtype_hint)
     if value.dtype not in COMPUTE_DTYPES:
@@ -98,13 +99,15 @@ def float_tensor(
     return value
 
 
-def scalar(function: str, argument: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+def scalar(function: str, argument: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
     """A number, tensor or variable as a scalar of `dtype`."""
     # tf.cast alone would take a Python number through float32.
     value = tensor(function, argument, value, dtype)
     if value.shape.num_elements() not in (1, None):
         raise ValueError(f"{function}: {argument} has shape {value.shape}, but must be a scalar")
-    return tf.cast(value if value.shape.rank == 0 else tf.reshape(value, []), dtype)
+    if value.shape.rank != 0:
+        value = tf.reshape(value, [])
+    return tf.cast(value, dtype)
 
 
 def one_for_each(function: str, argument: str, values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -115,11 +118,9 @@ def one_for_each(function: str, argument: str, values: tf.Tensor, rows: tf.Tenso
             f"{function}: {argument} has shape {values.shape}, but must have one value for each "
             f"row of a tensor of shape {rows.shape}"
         )
-    return (
-        values
-        if count is not None and values.shape == [count]
-        else tf.reshape(values, [size(rows)])
-    )
+    if count is not None and values.shape == [count]:
+        return values
+    return tf.reshape(values, [size(rows)])
 
 
 def _first_element(value: Any) -> Any:
@@ -130,7 +131,7 @@ def _first_element(value: Any) -> Any:
     return value
 
 
-def _common_dtype(x: Any, y: Any) -> tf.DType | None:
+def _common_dtype(x: TensorLike, y: TensorLike) -> tf.DType | None:
     """A tensor sets it, as in TensorFlow's own ops. Arrays promote, and Python's numbers follow."""
     firsts = [_first_element(side) for side in (x, y)]
     for first in firsts:
@@ -145,7 +146,7 @@ def _common_dtype(x: Any, y: Any) -> tf.DType | None:
 
 
 def float_pair(
-    function: str, x: Any, y: Any, names: tuple[str, str] = ("x", "y")
+    function: str, x: TensorLike, y: TensorLike, names: tuple[str, str] = ("x", "y")
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Two tensors of one dtype."""
     refused = _why_not_dense(function, x) or _why_not_dense(function, y)

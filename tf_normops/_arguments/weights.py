@@ -3,7 +3,8 @@
 import tensorflow as tf
 
 from tf_normops._arguments.tensors import float_tensor
-from tf_normops._tensors import COMPUTE_DTYPES, TensorLike
+from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._types import TensorLike
 
 
 def in_compute_type_of(x: tf.Tensor, function: str, argument: str, value: TensorLike) -> tf.Tensor:

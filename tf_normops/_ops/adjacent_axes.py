@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_normops._tensors import Tensors
+from tf_normops._types import Tensors
 
 
 def over_adjacent_axes(

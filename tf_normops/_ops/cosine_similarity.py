@@ -1,7 +1,5 @@
 """cosine_similarity."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
@@ -9,15 +7,16 @@ from tf_normops._runtime.batching import every_input
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
 from tf_normops._runtime.private_api import attrs_of, requested, unconverted
 from tf_normops._stock.normalize import takes_plain_line, unit_and_norm
-from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors
+from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._types import Gradients, Shape, TensorLike, Tensors
 
 _FUNCTION = "cosine_similarity"
 
 
 @unconverted
 def cosine_similarity(
-    x: Any,
-    y: Any,
+    x: TensorLike,
+    y: TensorLike,
     axis: int | tf.Tensor = -1,
     epsilon: float | tf.Tensor = 1e-12,
     *,
@@ -46,7 +45,11 @@ def cosine_similarity(
 
 
 def unrounded_cosines(
-    x: tf.Tensor, y: tf.Tensor, axis: Any, epsilon: Any, name: str | None = None
+    x: tf.Tensor,
+    y: tf.Tensor,
+    axis: int | tf.Tensor,
+    epsilon: float | tf.Tensor,
+    name: str | None = None,
 ) -> tf.Tensor:
     """In the compute type, for arguments that have been checked."""
     if not (x.shape.is_fully_defined() and x.shape == y.shape):
@@ -54,9 +57,7 @@ def unrounded_cosines(
     return _COSINE(x, y, axis=axis, epsilon=epsilon, Tout=COMPUTE_DTYPES[x.dtype], name=name)[0]
 
 
-def cosines_shape(
-    function: str, x: tf.TensorShape, y: tf.TensorShape, axis: int
-) -> tuple[Any, ...]:
+def cosines_shape(function: str, x: tf.TensorShape, y: tf.TensorShape, axis: int) -> Shape:
     """The result's shape, for inputs of known rank."""
 
     def mismatch() -> ValueError:
@@ -71,13 +72,14 @@ def cosines_shape(
         raise mismatch() from None
     position = arguments.axis(function, axis, both) % both.rank
     from_end = position - both.rank
-    if len({shape[from_end] if shape.rank >= -from_end else 1 for shape in (x, y)} - {None}) > 1:
+    lengths = {shape[from_end] if shape.rank >= -from_end else 1 for shape in (x, y)}
+    if len(lengths - {None}) > 1:
         raise mismatch()
     return (*both[:position], *both[position + 1 :])
 
 
 def _stock(
-    x: tf.Tensor, y: tf.Tensor, *, axis: Any, epsilon: float | tf.Tensor, Tout: tf.DType
+    x: tf.Tensor, y: tf.Tensor, *, axis: int | tf.Tensor, epsilon: float | tf.Tensor, Tout: tf.DType
 ) -> Tensors:
     u, v = (unit_and_norm(side, axis, epsilon, "max_squared")[0] for side in (x, y))
     cosine = tf.reduce_sum(u * v, axis)

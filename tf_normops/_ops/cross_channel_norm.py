@@ -1,22 +1,22 @@
 """cross_channel_norm."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.l2_normalize import TRIAL_EPSILON, is_routine
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import attrs_of, eager_tensor_facts, requested, unconverted
+from tf_normops._runtime.private_api import attrs_of, eager_float_spec, requested, unconverted
 from tf_normops._stock.normalize import unit_and_norm
-from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors
+from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._types import Gradients, TensorLike, Tensors
 
 
 @unconverted
 def cross_channel_norm(
-    x: Any,
-    scale: Any,
+    x: TensorLike,
+    scale: TensorLike,
     axis: int | tf.Tensor = -1,
     epsilon: float | tf.Tensor = 1e-6,
     *,
@@ -44,7 +44,7 @@ def cross_channel_norm(
     if (
         eager
         and is_routine(len(eager[1]), axis, epsilon, epsilon_mode)
-        and eager_tensor_facts(scale) == (COMPUTE_DTYPES[eager[0]], (eager[1][axis],))
+        and eager_float_spec(scale) == (COMPUTE_DTYPES[eager[0]], (eager[1][axis],))
     ):
         return CROSS_CHANNEL_NORM.raw(x, scale, axis, repr(epsilon), epsilon_mode, name)
 
@@ -56,7 +56,10 @@ def cross_channel_norm(
     mode = arguments.epsilon_mode(function, epsilon_mode)
 
     scale = arguments.in_compute_type_of(x, function, "scale", scale)
-    channels = shape[axis] if shape.rank is not None and isinstance(axis, int) else None
+    if shape.rank is not None and isinstance(axis, int):
+        channels = shape[axis]
+    else:
+        channels = None
     given = scale.shape
     if given.rank and (given.rank > 1 or len({given[0], channels} - {None}) > 1):
         raise ValueError(
@@ -90,12 +93,16 @@ def _gradient(op: tf.Operation, dy: tf.Tensor) -> Gradients:
 
 def _batched_inputs(_: tf.Operation, varies: list[bool]) -> Sequence[int] | None:
     """The kernels have one scale for all examples."""
-    return None if varies[1] else range(0, len(varies), 2)
+    if varies[1]:
+        return None
+    return range(0, len(varies), 2)
 
 
 def _batched_gradient_inputs(op: tf.Operation, varies: list[bool]) -> Sequence[int] | None:
     """They would sum the scale's gradient over the examples, too."""
-    return None if op.get_attr("num_dscale") else _batched_inputs(op, varies)
+    if op.get_attr("num_dscale"):
+        return None
+    return _batched_inputs(op, varies)
 
 
 CROSS_CHANNEL_NORM = Op(

@@ -7,18 +7,11 @@ import tensorflow as tf
 
 from tf_normops._ops.l2_normalize import directions
 from tf_normops._ops.pairwise_logsumexp import logsumexps
-from tf_normops._runtime.op import Op, gradient_op
+from tf_normops._runtime.op import Kernel, Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
-from tf_normops._stock.logsumexp import NO_HINTS, Hints
-from tf_normops._tensors import (
-    Gradients,
-    Tensors,
-    first_rows,
-    in_compute_type,
-    size,
-    take_rows,
-    with_shape,
-)
+from tf_normops._stock.logsumexp import UNKNOWN_LOGITS, LogitSpec
+from tf_normops._tensors import first_rows, in_compute_type, size, take_rows, with_ranks
+from tf_normops._types import Gradients, Tensors
 
 
 def cross_entropies(
@@ -29,7 +22,7 @@ def cross_entropies(
     y_ids: tf.Tensor,
     *,
     normalize: bool,
-    hints: Hints,
+    spec: LogitSpec,
     labels: tf.Tensor | None = None,
     bias: tf.Tensor | None = None,
     offsets: tf.Tensor | None = None,
@@ -49,8 +42,8 @@ def cross_entropies(
     if not has_right_keys:
         labels = tf.fill([size(x)], tf.constant(-1, tf.int64))
     inputs = x, y, scale, bias, offsets, weights, x_ids, y_ids, labels
-    options = {"hints": hints, "has_right_keys": has_right_keys}
-    return _CROSS_ENTROPY(*inputs, normalize=normalize, for_stock=options)[0]
+    options = {"spec": spec, "has_right_keys": has_right_keys}
+    return _CROSS_ENTROPY(*inputs, normalize=normalize, options=options)[0]
 
 
 def operands(x: tf.Tensor, y: tf.Tensor, scale: tf.Tensor, normalize: bool) -> Tensors:
@@ -59,7 +52,9 @@ def operands(x: tf.Tensor, y: tf.Tensor, scale: tf.Tensor, normalize: bool) -> T
 
 
 def _prepared(points: tf.Tensor, normalize: bool) -> tf.Tensor:
-    return directions(points) if normalize else in_compute_type(points)
+    if normalize:
+        return directions(points)
+    return in_compute_type(points)
 
 
 def weighted(losses: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
@@ -84,7 +79,7 @@ def with_rows(table: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return whole, taken
 
 
-def _with_defaults(*inputs: Any, **_: Any) -> Tensors:
+def _with_defaults(kernel: Kernel, *inputs: tf.Tensor, normalize: bool, **_: object) -> Tensors:
     x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
     if bias is None:
         bias = tf.zeros([size(y)], scale.dtype)
@@ -94,25 +89,25 @@ def _with_defaults(*inputs: Any, **_: Any) -> Tensors:
         weights = tf.ones([size(x)], scale.dtype)
     if labels is None:  # like first_rows, this repeats the last key if there are too few
         labels = tf.cast(tf.minimum(tf.range(size(x)), size(y) - 1), tf.int64)
-    return x, y, scale, bias, offsets, weights, x_ids, y_ids, labels
+    return kernel(x, y, scale, bias, offsets, weights, x_ids, y_ids, labels, normalize=normalize)
 
 
 def _stock(
-    *inputs: Any, normalize: bool, hints: Hints = NO_HINTS, has_right_keys: bool | None = None
+    *inputs: tf.Tensor,
+    normalize: bool,
+    spec: LogitSpec = UNKNOWN_LOGITS,
+    has_right_keys: bool | None = None,
 ) -> Tensors:
     """Unless `has_right_keys` says it for all rows, a row has one if its label is a key's index."""
-    ranks = (2, 2, 0, 1, 1, 1, 1, 1, 1)
-    x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = (
-        None if tensor is None else with_shape(tensor, [None] * rank)
-        for tensor, rank in zip(inputs, ranks, strict=True)
-    )
+    inputs = with_ranks(inputs, (2, 2, 0, 1, 1, 1, 1, 1, 1))
+    x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
     if has_right_keys and labels is not None:
         # The right keys are taken first, so that XLA need not go through all keys again for them.
         y, own = with_rows(y, labels)
         own = _prepared(own, normalize)
     x, y = operands(x, y, scale, normalize)
     if has_right_keys is False:
-        return [weighted(logsumexps(x, y, bias, x_ids, y_ids, hints=hints)[0], weights)]
+        return [weighted(logsumexps(x, y, bias, x_ids, y_ids, spec=spec)[0], weights)]
 
     if labels is None:
         own = first_rows(y, x)
@@ -122,7 +117,7 @@ def _stock(
     right = tf.reduce_sum(x * own, 1)
     if offsets is not None:
         right += offsets
-    wrong = logsumexps(x, y, bias, x_ids, y_ids, hints=hints)[0]
+    wrong = logsumexps(x, y, bias, x_ids, y_ids, spec=spec)[0]
     # Unlike logsumexp(all) - right, this stays accurate as it nears 0.
     losses = tf.nn.softplus(wrong - right)
     if has_right_keys is None:
@@ -142,6 +137,6 @@ _CROSS_ENTROPY = Op(
     _gradient,
     saved_outputs=6,
     saves_gradients=True,
-    with_defaults=_with_defaults,
+    call_kernel=_with_defaults,
 )
 _GRAD = gradient_op(_CROSS_ENTROPY, inputs=9)

@@ -6,7 +6,8 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.standardization import standardization_op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.standardize import standardized
-from tf_normops._tensors import TensorLike, Tensors, size, with_shape
+from tf_normops._tensors import size, with_shape
+from tf_normops._types import TensorLike, Tensors
 
 
 @unconverted
@@ -68,10 +69,15 @@ def _stock(
         before = [size(x, i) for i in range(axis)]
         after = [size(x, i) for i in range(axis + 1, x.shape.rank)]
     channels = size(x, axis)
-    group_shape = [channels, 1] if groups == -1 else [groups, channels // groups]
+    if groups == -1:
+        group_shape = [channels, 1]
+    else:
+        group_shape = [groups, channels // groups]
 
     def in_groups(weight: tf.Tensor | None) -> tf.Tensor | None:
-        return None if weight is None else tf.reshape(weight, group_shape + [1] * len(after))
+        if weight is None:
+            return None
+        return tf.reshape(weight, group_shape + [1] * len(after))
 
     grouped = tf.reshape(x, before + group_shape + after)
     axes = [i for i in range(1, grouped.shape.rank) if i != len(before)]

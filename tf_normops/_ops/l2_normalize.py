@@ -1,8 +1,7 @@
 """l2_normalize."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -12,28 +11,26 @@ from tf_normops._runtime.batching import every_input
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
 from tf_normops._stock.normalize import unit_and_norm
-from tf_normops._tensors import COMPUTE_DTYPES, Tensors, in_compute_type
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
+from tf_normops._types import Axes, TensorLike, Tensors
 
 TRIAL_EPSILON = {"epsilon": 1e-6, "epsilon_mode": "add_squared"}
 
-Axes: TypeAlias = list[int] | tf.Tensor | None
+# As checked: a list, unless only a run will tell them, or they are all.
+_CheckedAxes: TypeAlias = list[int] | tf.Tensor | None
 
 
-def is_routine(rank: int, axis: Any, epsilon: Any, mode: Any) -> bool:
+def is_routine(rank: int, axis: object, epsilon: object, mode: object) -> bool:
     """Whether these would pass every check as they are, so that an eager call can skip those."""
-    plain = type(axis) is int and type(epsilon) is float and type(mode) is str
-    return (
-        plain
-        and -rank <= axis < rank
-        and 0 <= epsilon < math.inf
-        and mode in arguments.EPSILON_MODES
-    )
+    if type(axis) is not int or type(epsilon) is not float or type(mode) is not str:
+        return False
+    return -rank <= axis < rank and 0 <= epsilon < math.inf and mode in arguments.EPSILON_MODES
 
 
 @unconverted
 def l2_normalize(
-    x: Any,
-    axis: int | Sequence[int] | tf.Tensor | None = -1,
+    x: TensorLike,
+    axis: Axes = -1,
     epsilon: float | tf.Tensor = 1e-12,
     *,
     epsilon_mode: str = "max_squared",
@@ -68,7 +65,7 @@ def l2_normalize(
     x = arguments.tensor(function, "x", x)
     mode = arguments.epsilon_mode(function, epsilon_mode)
     epsilon = arguments.epsilon_or_tensor(function, epsilon)
-    axes: Axes
+    axes: _CheckedAxes
     if type(axis) is int:
         axes = [arguments.axis(function, axis, x.shape)]
     elif arguments.is_variable(axis):
@@ -86,11 +83,12 @@ def l2_normalize(
             y, *norms = _normalize_real(
                 parts, _with_last_axis(axes, x), epsilon, mode, return_norm, None
             )
-            y, norms = tf.complex(y[..., 0], y[..., 1]), [norm[..., 0] for norm in norms]
+            y = tf.complex(y[..., 0], y[..., 1])
+            norms = [norm[..., 0] for norm in norms]
     return (y, norms[0]) if return_norm else y
 
 
-def _with_last_axis(axes: Axes, x: tf.Tensor) -> Axes:
+def _with_last_axis(axes: _CheckedAxes, x: tf.Tensor) -> _CheckedAxes:
     """The same axes of x once it has a new last axis, and that one."""
     if axes is None:
         return None
@@ -103,7 +101,7 @@ def _with_last_axis(axes: Axes, x: tf.Tensor) -> Axes:
 
 def _normalize_real(
     x: tf.Tensor,
-    axes: Axes,
+    axes: _CheckedAxes,
     epsilon: float | tf.Tensor,
     mode: str,
     with_norm: bool,
@@ -111,10 +109,13 @@ def _normalize_real(
 ) -> Tensors:
     """y, and then the norm if that is asked for."""
 
-    def normalize(x: tf.Tensor, axis: Any, count: int, name: str | None = name) -> Tensors:
-        attrs = {"epsilon": epsilon, "epsilon_mode": mode}
+    def normalize(
+        x: tf.Tensor, axis: int | tf.Tensor, count: int, name: str | None = name
+    ) -> Tensors:
         norms = [COMPUTE_DTYPES[x.dtype]] * bool(with_norm)
-        return L2_NORMALIZE(x, axis=axis, num_axes=count, Tnorm=norms, name=name, **attrs)
+        return L2_NORMALIZE(
+            x, axis=axis, num_axes=count, Tnorm=norms, epsilon=epsilon, epsilon_mode=mode, name=name
+        )
 
     if axes is None:
         return normalize(x, 0, -1)
@@ -127,8 +128,9 @@ def _normalize_real(
 
 def directions(x: tf.Tensor) -> tf.Tensor:
     """The rows at unit length, in the compute type. A zero row stays 0, with gradient 0."""
-    attrs: dict[str, Any] = {"epsilon": 0.0, "epsilon_mode": "max_norm"}
-    return L2_NORMALIZE(in_compute_type(x), axis=-1, num_axes=1, Tnorm=[], **attrs)[0]
+    return L2_NORMALIZE(
+        in_compute_type(x), axis=-1, num_axes=1, Tnorm=[], epsilon=0.0, epsilon_mode="max_norm"
+    )[0]
 
 
 def _stock(
@@ -143,10 +145,14 @@ def _stock(
     """An `axis` that is a tensor names all of the axes itself."""
     if not isinstance(axis, int):
         axes = axis
-    elif num_axes >= 0 or axis < 0:
-        axes = list(range(axis, axis + num_axes if num_axes >= 0 else 0))
+    elif num_axes >= 0:
+        axes = list(range(axis, axis + num_axes))
+    elif axis < 0:  # here and below, all axes from this one on
+        axes = list(range(axis, 0))
+    elif axis > 0:
+        axes = tf.range(axis, tf.rank(x))
     else:
-        axes = tf.range(axis, tf.rank(x)) if axis else None
+        axes = None
     unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode)
     return [tf.cast(unit, x.dtype), norm][: 1 + len(Tnorm)]
 

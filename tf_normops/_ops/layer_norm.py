@@ -10,7 +10,8 @@ from tf_normops._ops.standardization import standardization_op
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.standardize import rms_normalized, standardized
-from tf_normops._tensors import TensorLike, Tensors, size
+from tf_normops._tensors import size
+from tf_normops._types import TensorLike, Tensors
 
 
 @unconverted

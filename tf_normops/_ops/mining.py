@@ -2,23 +2,20 @@
 
 import tensorflow as tf
 
-from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE, differences_beat_matmuls
-from tf_normops._runtime.devices import targets_cpu
+from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.distance_matrix import distance_matrix, has_few_differences
-from tf_normops._stock.mining import batch_at_bound, mine_matrix
+from tf_normops._stock.mining import batch_padded_to_max_size, mine_matrix
 from tf_normops._stock.triplets import TripletLoss
-from tf_normops._tensors import Gradients, Tensors, with_shape
+from tf_normops._tensors import with_ranks
+from tf_normops._types import Gradients, Tensors
 
 
-def _stock(*inputs: tf.Tensor, rule: str, metric: str) -> Tensors:
-    x, labels, weights, margin = (
-        with_shape(t, [None] * rank) for t, rank in zip(inputs, (2, 1, 1, 0), strict=True)
-    )
-    by_kernel = (
-        targets_cpu() or differences_beat_matmuls(x)
-    ) and PAIRWISE_DISTANCE.kernel_can_run()
+def _stock(*inputs: tf.Tensor, rule: str, metric: str, target: Target) -> Tensors:
+    x, labels, weights, margin = with_ranks(inputs, (2, 1, 1, 0))
+    by_kernel = target.favours_differences(x) and PAIRWISE_DISTANCE.kernel_can_run()
 
     def measure(points: tf.Tensor) -> tf.Tensor:
         if by_kernel:
@@ -26,10 +23,11 @@ def _stock(*inputs: tf.Tensor, rule: str, metric: str) -> Tensors:
         return distance_matrix(points, points, metric)
 
     # The lifted loss depends on every distance, and a triplet loss on only a few.
-    if rule == "lifted" or has_few_differences(x, x):
+    if rule == "lifted" or has_few_differences(x, x, target.max_mined_differences):
         return [mine_matrix(x, labels, weights, margin, rule, measure)]
-    x, labels, weights = batch_at_bound(x, labels, weights)
-    return [TripletLoss(labels, weights, rule, metric, measure, by_kernel)(x, weights, margin)]
+    x, labels, weights = batch_padded_to_max_size(x, labels, weights)
+    loss = TripletLoss(labels, weights, rule, metric, measure, by_kernel, target)
+    return [loss(x, weights, margin)]
 
 
 def _gradient(op: tf.Operation, dloss: tf.Tensor, *_: tf.Tensor) -> Gradients:
@@ -39,6 +37,12 @@ def _gradient(op: tf.Operation, dloss: tf.Tensor, *_: tf.Tensor) -> Gradients:
 
 
 MINING_LOSS = Op(
-    "MiningLossV2", ("rule", "metric"), _stock, _gradient, saved_outputs=3, saves_gradients=True
+    "MiningLossV2",
+    ("rule", "metric"),
+    _stock,
+    _gradient,
+    saved_outputs=3,
+    saves_gradients=True,
+    depends_on_target=True,
 )
 _GRAD = gradient_op(MINING_LOSS, inputs=4)

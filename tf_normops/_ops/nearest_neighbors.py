@@ -5,31 +5,25 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.pairwise_distance import differences_beat_matmuls
 from tf_normops._ops.search import Columns, eager_parts, search, stock_search
 from tf_normops._ops.search_gradient import search_gradient
-from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.bounds import size_may_depend_on_data
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS
-from tf_normops._tensors import (
-    COMPUTE_DTYPES,
-    Tensors,
-    most,
-    size,
-    with_shape,
-)
+from tf_normops._tensors import COMPUTE_DTYPES, maximum, size, with_shape
+from tf_normops._types import IdLists, Size, TensorLike, Tensors
 
 
 @unconverted
 def nearest_neighbors(
-    queries: Any,
-    keys: Any = None,
+    queries: TensorLike,
+    keys: TensorLike | None = None,
     k: int | tf.Tensor = 1,
     metric: str = "euclidean",
     *,
-    exclude: Any = None,
+    exclude: IdLists | None = None,
     name: str | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The `k` nearest keys of each query, found exactly and without storing all distances.
@@ -53,27 +47,29 @@ def nearest_neighbors(
     >>> print(distances.numpy(), indices.numpy())
     [[1. 2.]] [[2 0]]
     """
-    function, exclude_self = "nearest_neighbors", keys is None
+    function = "nearest_neighbors"
+    exclude_self = keys is None
     checks = arguments.Checks(function)
     arguments.choice(function, "metric", metric, SEARCH_METRICS)
-    queries, keys = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
-    k = _checked_k(checks, k, keys, exclude_self)
-    plain = exclude is None and _is_plain(queries, keys, k, metric)
-    if isinstance(k, int) and not (plain and keys.shape[0] is None):  # which the plain op checks
-        _require_enough_keys(checks, k, keys, exclude_self)
+    queries, searched = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
+    k = _checked_k(checks, k, searched, exclude_self)
+    plain = exclude is None and _is_plain(queries, searched, k, metric)
+    op_checks_k = plain and searched.shape[0] is None
+    if isinstance(k, int) and not op_checks_k:
+        _require_enough_keys(checks, k, searched, exclude_self)
 
     if plain:
-        attrs: dict[str, Any] = {"k": k, "exclude_self": exclude_self, "metric": metric}
+        wide = COMPUTE_DTYPES[searched.dtype]
         distances, indices = _NEIGHBORS(
-            queries, keys, Tout=COMPUTE_DTYPES[keys.dtype], name=name, **attrs
+            queries, searched, k=k, exclude_self=exclude_self, metric=metric, Tout=wide, name=name
         )
     else:
-        count = tf.cast(size(keys), tf.int64)
+        count = tf.cast(size(searched), tf.int64)
         if exclude is not None:
             exclude = arguments.exclusions(checks, exclude, queries)
             rule = "exclude must hold indices below the number of keys, but holds"
             checks.require(exclude.values < count, rule, exclude.values)
-        columns = Columns(keys, used=count)
+        columns = Columns(searched, used=count)
         distances, indices = search(
             checks.guard(queries), columns, k, metric, exclude, exclude_self=exclude_self, name=name
         )
@@ -81,8 +77,9 @@ def nearest_neighbors(
     return tf.cast(distances, queries.dtype), indices
 
 
-def _checked_k(checks: arguments.Checks, k: Any, keys: tf.Tensor, exclude_self: bool) -> Any:
-    function, candidates = checks.function, size(keys) - int(exclude_self)
+def _checked_k(checks: arguments.Checks, k: Size, keys: tf.Tensor, exclude_self: bool) -> Size:
+    function = checks.function
+    candidates = size(keys) - int(exclude_self)
     if arguments.is_variable(k):
         k = arguments.scalar(function, "k", arguments.integers(function, "k", k), tf.int64)
         valid = (k >= 1) & (k <= tf.cast(candidates, tf.int64))
@@ -97,18 +94,19 @@ def _checked_k(checks: arguments.Checks, k: Any, keys: tf.Tensor, exclude_self: 
 def _require_enough_keys(
     checks: arguments.Checks, k: int, keys: tf.Tensor, exclude_self: bool
 ) -> None:
-    candidates = most(size(keys) - int(exclude_self), 0)
+    candidates = maximum(size(keys) - int(exclude_self), 0)
     rule = f"k is {k}, but must be at most the number of candidates,"
     checks.require(candidates >= k, rule, candidates)
 
 
-def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Any, metric: str) -> bool:
+def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Size, metric: str) -> bool:
     """Whether the op that has a CUDA kernel too can do this search, and is the faster way."""
     if metric not in DISTANCES or tf.is_tensor(k) or size_may_depend_on_data(keys):
         return False
-    return (
-        len(eager_parts(queries, keys, k)) == 1 if targets_cpu() else differences_beat_matmuls(keys)
-    )
+    target = current_target()
+    if target.kind == "CPU":  # where only the other op can be cut into parts
+        return len(eager_parts(queries, keys, k)) == 1
+    return target.favours_differences(keys)
 
 
 def _stock_neighbors(
@@ -130,4 +128,5 @@ _NEIGHBORS = Op(
         [(5, 8), (90, 8)],
         {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
     ),
+    depends_on_target=True,
 )

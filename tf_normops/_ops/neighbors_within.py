@@ -1,27 +1,29 @@
 """neighbors_within."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.search import eager_parts
-from tf_normops._runtime.op import Op
+from tf_normops._runtime.op import Kernel, Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._stock.within import pairs_within
-from tf_normops._tensors import COMPUTE_DTYPES, Tensors, size, with_shape
+from tf_normops._tensors import COMPUTE_DTYPES, size, with_ranks
+from tf_normops._types import TensorLike, Tensors
 
 # The op must be given room for its results. With more than this, it runs again.
-_LIKELY_PAIRS, _LIKELY_PAIRS_OF_A_QUERY = 2**16, 64
+_LIKELY_PAIRS = 2**16
+_LIKELY_PAIRS_OF_A_QUERY = 64
 
 
 @unconverted
 def neighbors_within(
-    queries: Any,
-    keys: Any = None,
+    queries: TensorLike,
+    keys: TensorLike | None = None,
     *,
-    radius: Any,
+    radius: TensorLike,
     metric: str = "euclidean",
     max_pairs: int = 2**26,
 ) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
@@ -45,13 +47,14 @@ def neighbors_within(
     >>> indices.to_list()
     [[2], [], [3, 0], [2]]
     """
-    function, exclude_self = "neighbors_within", keys is None
+    function = "neighbors_within"
+    exclude_self = keys is None
     checks = arguments.Checks(function)
     arguments.choice(function, "metric", metric, SEARCH_METRICS)
-    queries, keys = map(
-        tf.stop_gradient, arguments.point_matrices(function, ("queries", "keys"), queries, keys)
-    )
-    radius = arguments.scalar(function, "radius", radius, COMPUTE_DTYPES[keys.dtype])
+    queries, searched = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
+    queries = tf.stop_gradient(queries)
+    searched = tf.stop_gradient(searched)
+    radius = arguments.scalar(function, "radius", radius, COMPUTE_DTYPES[searched.dtype])
     if metric == "dot":
         checks.require(tf.equal(radius, radius), "radius must be a number, but is", radius)
     else:
@@ -62,16 +65,15 @@ def neighbors_within(
         raise ValueError(f"{function}: max_pairs is {max_pairs}, but must be from 0 to below 2^62")
 
     limit = tf.constant(max_pairs, tf.int64)
-    call = _Call(queries, keys, radius, limit, exclude_self, metric)
-    search = _in_parts if _WITHIN.kernel_can_run() else _by_stock_ops
-    distances, indices, lengths, total = search(call)
+    found = _WITHIN(queries, searched, radius, limit, exclude_self=exclude_self, metric=metric)
+    distances, indices, lengths, total = found
     rule = f"more than max_pairs, {max_pairs}, pairs lie within the radius, which is"
     checks.require(total <= limit, rule, radius)
     total = checks.guard(total)
     indices = tf.RaggedTensor.from_row_lengths(
         indices[:total], checks.guard(lengths), validate=False
     )
-    return indices.with_flat_values(tf.cast(distances[:total], keys.dtype)), indices
+    return indices.with_flat_values(tf.cast(distances[:total], searched.dtype)), indices
 
 
 class _Call(NamedTuple):
@@ -85,18 +87,21 @@ class _Call(NamedTuple):
     metric: str
 
 
-def _in_parts(call: _Call) -> Tensors:
+def _call_kernel(kernel: Kernel, *inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
     """A long eager search is cut into several, so that Ctrl-C can stop it."""
-    parts, results, total = eager_parts(call.queries, call.keys, 1), [], 0
+    queries, keys, radius, max_pairs = inputs
+    call = _Call(queries, keys, radius, max_pairs, exclude_self, metric)
+    parts = eager_parts(call.queries, call.keys, 1)
+    results = []
+    total = 0
     if len(parts) == 1:
-        return _by_kernel(call)
+        return _with_enough_room(kernel, call)
     for rows in parts:
         # A part does not know which keys are its own queries, so it finds those too.
         queries = call.queries[rows]
         limit = call.max_pairs - total + len(queries) * call.exclude_self
-        distances, indices, lengths, count = _by_kernel(
-            call._replace(queries=queries, max_pairs=limit, exclude_self=False)
-        )
+        part = call._replace(queries=queries, max_pairs=limit, exclude_self=False)
+        distances, indices, lengths, count = _with_enough_room(kernel, part)
         if count > limit:
             return distances, indices, lengths, call.max_pairs + 1
         owners = tf.repeat(tf.range(len(queries), dtype=tf.int64), lengths)
@@ -107,10 +112,10 @@ def _in_parts(call: _Call) -> Tensors:
     return *(tf.concat(pieces, 0) for pieces in zip(*results, strict=True)), total
 
 
-def _by_kernel(call: _Call) -> Tensors:
+def _with_enough_room(kernel: Kernel, call: _Call) -> Tensors:
     def with_room(pairs: tf.Tensor) -> Tensors:
         room = tf.zeros(tf.stack([pairs, 0]), tf.int32)
-        return list(_WITHIN(*call[:4], room, exclude_self=call.exclude_self, metric=call.metric))
+        return list(kernel(*call[:4], room, exclude_self=call.exclude_self, metric=call.metric))
 
     likely = _LIKELY_PAIRS + _LIKELY_PAIRS_OF_A_QUERY * tf.cast(size(call.queries), tf.int64)
     found = with_room(tf.minimum(likely, call.max_pairs))
@@ -120,19 +125,28 @@ def _by_kernel(call: _Call) -> Tensors:
     return results
 
 
-def _by_stock_ops(call: _Call) -> Tensors:
-    distances, rows, indices = pairs_within(*call)
-    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, size(call.queries))
-    return distances, indices, lengths, tf.minimum(tf.size(rows, tf.int64), call.max_pairs + 1)
+def _stock(
+    queries: tf.Tensor,
+    keys: tf.Tensor,
+    radius: tf.Tensor,
+    max_pairs: tf.Tensor,
+    room: tf.Tensor | None = None,
+    *,
+    exclude_self: bool,
+    metric: str,
+) -> Tensors:
+    """Given `room`, as a node of the op is, its results have the kernel's fixed size."""
+    queries, keys, room = with_ranks([queries, keys, room], (2, 2, 2))
+    distances, rows, indices = pairs_within(queries, keys, radius, max_pairs, exclude_self, metric)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, size(queries))
+    total = tf.minimum(tf.size(rows, tf.int64), max_pairs + 1)
+    if room is None:
+        return distances, indices, lengths, total
+
+    fits = total <= tf.minimum(tf.cast(size(room), tf.int64), max_pairs)
+    padded = [tf.pad(part, [[0, size(room)]])[: size(room)] for part in (distances, indices)]
+    results = [tf.where(fits, part, tf.zeros_like(part)) for part in (*padded, lengths)]
+    return [*results, total]
 
 
-def _stock(*inputs: tf.Tensor, exclude_self: bool, metric: str) -> Tensors:
-    queries, keys, room = (with_shape(inputs[i], [None, None]) for i in (0, 1, 4))
-    call = _Call(queries, keys, inputs[2], inputs[3], exclude_self, metric)
-    *found, lengths, total = _by_stock_ops(call)
-    fits = total <= tf.minimum(tf.cast(size(room), tf.int64), call.max_pairs)
-    found = [tf.pad(part, [[0, size(room)]])[: size(room)] for part in found]
-    return *(tf.where(fits, part, tf.zeros_like(part)) for part in (*found, lengths)), total
-
-
-_WITHIN = Op("NeighborsWithin", ("exclude_self", "metric"), _stock)
+_WITHIN = Op("NeighborsWithin", ("exclude_self", "metric"), _stock, call_kernel=_call_kernel)

@@ -4,7 +4,6 @@ The pull on a point is a weighted sum of its differences from the points of the 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,11 +14,8 @@ from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import requested, unconverted
 from tf_normops._stock.distance_matrix import distance_matrix
 from tf_normops._stock.metrics import DISTANCES
-from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors, in_compute_type
-
-# At an H100's float32 peak, differences take 0.06 ps for each coordinate of a pair. A matmul is
-# bound by writing and reading its result, which takes 2 to 3 ps a pair at any usual width.
-_WIDEST_FOR_DIFFERENCES = 32
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
+from tf_normops._types import Gradients, TensorLike, Tensors
 
 # From the points of both sides and the weights, to the pull on side 0 or 1.
 Pull = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, int], tf.Tensor]
@@ -27,7 +23,11 @@ Pull = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, int], tf.Tensor]
 
 @unconverted
 def pairwise_distance(
-    x: Any, y: Any = None, metric: str = "euclidean", *, name: str | None = None
+    x: TensorLike,
+    y: TensorLike | None = None,
+    metric: str = "euclidean",
+    *,
+    name: str | None = None,
 ) -> tf.Tensor:
     """The distance of each row of `x` to each row of `y`, accurate however close they lie.
 
@@ -45,10 +45,12 @@ def pairwise_distance(
      [5. 0.]]
     """
     arguments.choice("pairwise_distance", "metric", metric, DISTANCES)
-    x, y = arguments.point_sets("pairwise_distance", ("x", "y"), x, y)
-    if x is not y and not x.shape.rank == y.shape.rank == 2:
-        x, y = arguments.broadcast_except(x, y, [-2, -1])
-    (distances,) = PAIRWISE_DISTANCE(x, y, metric=metric, Tout=COMPUTE_DTYPES[x.dtype], name=name)
+    x, others = arguments.point_sets("pairwise_distance", ("x", "y"), x, y)
+    if x is not others and not x.shape.rank == others.shape.rank == 2:
+        x, others = arguments.broadcast_except(x, others, [-2, -1])
+    (distances,) = PAIRWISE_DISTANCE(
+        x, others, metric=metric, Tout=COMPUTE_DTYPES[x.dtype], name=name
+    )
     return tf.cast(distances, x.dtype)
 
 
@@ -67,14 +69,17 @@ def _transposed(matrices: tf.Tensor) -> tf.Tensor:
 
 
 def pull_all(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Tensor:
-    return _PULL.raw(x, y, weights) if side == 0 else _PULL.raw(y, x, _transposed(weights))
+    if side == 0:
+        return _PULL.raw(x, y, weights)
+    return _PULL.raw(y, x, _transposed(weights))
 
 
 def gradients_from_pulls(
     sides: Tensors, weights: tf.Tensor, metric: str, pull: Pull, wanted: list[int]
 ) -> Gradients:
     """In the compute type, those of the two sides that have a 1 in `wanted`."""
-    points = given = [in_compute_type(side) for side in sides]
+    given = [in_compute_type(side) for side in sides]
+    points = given
     on_directions = metric in DISTANCES and DISTANCES[metric].on_directions
     to_direction = (-1, 1, "0.0", "max_norm")
     if on_directions:
@@ -82,28 +87,23 @@ def gradients_from_pulls(
 
     def gradient(side: int) -> tf.Tensor:
         result = pull(points[0], points[1], weights, side)
-        return (
-            L2_NORMALIZE_GRAD.raw(given[side], result, [], *to_direction)
-            if on_directions
-            else result
-        )
+        if on_directions:
+            return L2_NORMALIZE_GRAD.raw(given[side], result, [], *to_direction)
+        return result
 
     return [gradient(side) if needed else None for side, needed in enumerate(wanted)]
 
 
 def _gradient(op: tf.Operation, dout: tf.Tensor) -> Gradients:
-    dout, wanted = tf.convert_to_tensor(dout), requested(op, 0, 1)
+    dout = tf.convert_to_tensor(dout)
+    wanted = requested(op, 0, 1)
     if op.inputs[0] is op.inputs[1]:  # the matrix is symmetric, so one pull does for both sides
-        dout, wanted = dout + _transposed(dout), [1, 0]
+        dout = dout + _transposed(dout)
+        wanted = [1, 0]
     metric = PAIRWISE_DISTANCE.attrs_of(op)["metric"]
     weights = DISTANCES[metric].weights(dout, op.outputs[0])
     gradients = gradients_from_pulls(op.inputs, weights, metric, pull_all, wanted)
     return [None if found is None else tf.cast(found, op.inputs[0].dtype) for found in gradients]
-
-
-def differences_beat_matmuls(points: tf.Tensor) -> bool:
-    """On a GPU, where the CUDA kernels take differences and a matmul runs on the tensor cores."""
-    return points.shape[-1] is not None and points.shape[-1] <= _WIDEST_FOR_DIFFERENCES
 
 
 PAIRWISE_DISTANCE = Op(

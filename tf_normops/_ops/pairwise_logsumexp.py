@@ -1,27 +1,26 @@
 """pairwise_logsumexp."""
 
-import math
-from typing import Any
-
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._runtime.devices import targets_cpu
+from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.op import Op, gradient_op
 from tf_normops._runtime.private_api import attrs_of, unconverted
+from tf_normops._runtime.targets import Target
 from tf_normops._stock import logsumexp as stock
-from tf_normops._tensors import Gradients, Tensors, in_compute_type, size, with_shape
+from tf_normops._tensors import in_compute_type, size, with_ranks
+from tf_normops._types import Gradients, TensorLike, Tensors
 
 
 @unconverted
 def pairwise_logsumexp(
-    x: Any,
-    y: Any,
-    scale: Any = 1.0,
+    x: TensorLike,
+    y: TensorLike,
+    scale: TensorLike = 1.0,
     *,
-    bias: Any = None,
-    x_ids: Any = None,
-    y_ids: Any = None,
+    bias: TensorLike | None = None,
+    x_ids: TensorLike | None = None,
+    y_ids: TensorLike | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
     """`log(sum(exp(scale * x[i] · y[j] + bias[j])))` over j, in bounded memory.
@@ -58,7 +57,9 @@ def pairwise_logsumexp(
     return logsumexps(scaled, y, bias - offset, x_ids, y_ids, name=name)[0] + offset
 
 
-def _checked_ids(function: str, x: tf.Tensor, y: tf.Tensor, x_ids: Any, y_ids: Any) -> Tensors:
+def _checked_ids(
+    function: str, x: tf.Tensor, y: tf.Tensor, x_ids: TensorLike | None, y_ids: TensorLike | None
+) -> Tensors:
     if (x_ids is None) != (y_ids is None):
         raise ValueError(f"{function}: one of x_ids and y_ids is None, but they go together")
     if x_ids is None:
@@ -85,31 +86,43 @@ def logsumexps(
     x_ids: tf.Tensor,
     y_ids: tf.Tensor,
     row_mask: tf.Tensor | None = None,
-    hints: stock.Hints = stock.NO_HINTS,
+    spec: stock.LogitSpec = stock.UNKNOWN_LOGITS,
     name: str | None = None,
 ) -> Tensors:
-    """That of each row; and, without the bias, that of each column over the rows of `row_mask`."""
-    bias = tf.zeros([size(y)], y.dtype) if bias is None else bias
+    """Each row's logsumexp; and each column's over the rows of `row_mask`, without the bias."""
+    if bias is None:
+        bias = tf.zeros([size(y)], y.dtype)
     mask = tf.zeros([size(x)], tf.bool) if row_mask is None else row_mask
     inputs = x, y, bias, x_ids, y_ids, mask
-    return _LOGSUMEXP(
-        *inputs, by_columns=row_mask is not None, name=name, for_stock={"hints": hints}
-    )
+    by_columns = row_mask is not None
+    return _LOGSUMEXP(*inputs, by_columns=by_columns, name=name, options={"spec": spec})
 
 
-def hints_for(points: Any, unit_length: bool, largest_logit: float | None) -> stock.Hints:
+def logit_spec(
+    points: tf.Tensor, unit_length: bool, largest_logit: float | None
+) -> stock.LogitSpec:
     """For a loss whose caller gave these `points`, which it may scale to unit length."""
     dtype = points.dtype if tf.is_tensor(points) else None
     # float16 lacks the range for any other points.
     fits = dtype == tf.bfloat16 or (dtype == tf.float16 and unit_length)
-    bound = abs(largest_logit) if unit_length and largest_logit is not None else math.inf
-    return stock.Hints(dtype if fits and not targets_cpu() else None, bound)
+    spec = stock.UNKNOWN_LOGITS
+    if fits and current_target().has_fast_16_bit_matmul:
+        spec = spec._replace(matmul_dtype=dtype)
+    if unit_length and largest_logit is not None:
+        spec = spec._replace(largest_logit=abs(largest_logit))
+    return spec
 
 
-def _stock(*inputs: tf.Tensor, by_columns: bool, hints: stock.Hints = stock.NO_HINTS) -> Tensors:
-    ranks = (2, 2, 1, 1, 1, 1)
-    pairs = stock.Pairs(*(with_shape(t, [None] * n) for t, n in zip(inputs, ranks, strict=True)))
-    return stock.logsumexps(pairs if by_columns else pairs._replace(row_mask=None), hints)
+def _stock(
+    *inputs: tf.Tensor,
+    by_columns: bool,
+    target: Target,
+    spec: stock.LogitSpec = stock.UNKNOWN_LOGITS,
+) -> Tensors:
+    pairs = stock.Pairs(*with_ranks(inputs, (2, 2, 1, 1, 1, 1)))
+    if not by_columns:
+        pairs = pairs._replace(row_mask=None)
+    return stock.logsumexps(pairs, spec, target)
 
 
 def _gradient(op: tf.Operation, drows: tf.Tensor, dcolumns: tf.Tensor, _: object) -> Gradients:
@@ -117,5 +130,13 @@ def _gradient(op: tf.Operation, drows: tf.Tensor, dcolumns: tf.Tensor, _: object
     return [*gradients, None, None, None]
 
 
-_LOGSUMEXP = Op("PairwiseLogSumExp", ("by_columns",), _stock, _gradient, saved_outputs=1)
+_LOGSUMEXP = Op(
+    "PairwiseLogSumExp",
+    ("by_columns",),
+    _stock,
+    _gradient,
+    saved_outputs=1,
+    call_kernel=lambda kernel, *inputs, by_columns, **_: kernel(*inputs, by_columns=by_columns),
+    depends_on_target=True,
+)
 _GRAD = gradient_op(_LOGSUMEXP, inputs=6)

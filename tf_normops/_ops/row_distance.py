@@ -1,21 +1,18 @@
 """Distances between corresponding rows."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
-
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import eager_tensor_facts, requested, unconverted
+from tf_normops._runtime.private_api import eager_float_spec, requested, unconverted
 from tf_normops._stock.metrics import root
-from tf_normops._tensors import COMPUTE_DTYPES, Gradients, Tensors, in_compute_type
+from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
+from tf_normops._types import Gradients, Shape, TensorLike, Tensors
 
 
 @unconverted
 def squared_l2_distance(
-    x: Any, y: Any, *, return_difference: bool = False, name: str | None = None
+    x: TensorLike, y: TensorLike, *, return_difference: bool = False, name: str | None = None
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """The squared Euclidean distance of each row of `x` to the same row of `y`.
 
@@ -34,17 +31,19 @@ def squared_l2_distance(
      [ 1.]]
     """
     eager = SQUARED_L2_DISTANCE.eager_floats(x)
-    if eager and not return_difference and len(eager[1]) > 1 and eager_tensor_facts(y) == eager:
+    if eager and not return_difference and len(eager[1]) > 1 and eager_float_spec(y) == eager:
         return SQUARED_L2_DISTANCE.raw(x, y, 0, eager[0], name)[0]  # nothing to check
 
     x, y = _rows("squared_l2_distance", x, y)
     count = int(bool(return_difference))
     out, *differences = SQUARED_L2_DISTANCE(x, y, num_differences=count, Tout=x.dtype, name=name)
-    return (out, differences[0]) if return_difference else out
+    if return_difference:
+        return (out, differences[0])
+    return out
 
 
 @unconverted
-def l2_distance(x: Any, y: Any, *, name: str | None = None) -> tf.Tensor:
+def l2_distance(x: TensorLike, y: TensorLike, *, name: str | None = None) -> tf.Tensor:
     """The root of `squared_l2_distance`, on the same shapes. Its gradient at distance 0 is 0.
 
     >>> print(tf_normops.l2_distance([[0.0, 0.0], [1.0, 1.0]], [[3.0, 4.0], [1.0, 1.0]]).numpy())
@@ -56,14 +55,14 @@ def l2_distance(x: Any, y: Any, *, name: str | None = None) -> tf.Tensor:
     return tf.cast(L2_DISTANCE(x, y, Tout=COMPUTE_DTYPES[x.dtype], name=name)[0], x.dtype)
 
 
-def _rows(function: str, x: Any, y: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _rows(function: str, x: TensorLike, y: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
     x, y = arguments.float_pair(function, x, y)
     if x.shape.rank is not None and y.shape.rank is not None:
         row_count(function, tuple(x.shape), tuple(y.shape))
     return x, y
 
 
-def row_count(function: str, x: Sequence[Any], y: Sequence[Any]) -> int | None:
+def row_count(function: str, x: Shape, y: Shape) -> int | None:
     """The number of distances between tensors of these shapes, which may have unknown sizes."""
 
     def invalid(rule: str) -> ValueError:
@@ -71,7 +70,8 @@ def row_count(function: str, x: Sequence[Any], y: Sequence[Any]) -> int | None:
 
     if len(x) < 2 or len(y) < 2:
         raise invalid("both must have rank 2 or more")
-    if None not in x[1:] and None not in y[1:] and math.prod(x[1:]) != math.prod(y[1:]):
+    x_length, y_length = (tf.TensorShape(shape[1:]).num_elements() for shape in (x, y))
+    if None not in (x_length, y_length) and x_length != y_length:
         raise invalid("they must have equally many elements beyond the first axis")
     counts: set[int | None] = {x[0], y[0]} - {1}
     if len(counts - {None}) > 1:
@@ -89,10 +89,13 @@ def _as_rows(x: tf.Tensor) -> tf.Tensor:
 
 
 def _stock_squared(x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf.DType) -> Tensors:
-    left, right = _as_rows(in_compute_type(x)), _as_rows(in_compute_type(y))
+    left = _as_rows(in_compute_type(x))
+    right = _as_rows(in_compute_type(y))
     squares = tf.math.squared_difference(left, right)
     distances = tf.cast(tf.reduce_sum(squares, 1, keepdims=True), Tout)
-    return [distances, tf.cast(left - right, x.dtype)] if num_differences else [distances]
+    if num_differences:
+        return [distances, tf.cast(left - right, x.dtype)]
+    return [distances]
 
 
 def _stock_root(x: tf.Tensor, y: tf.Tensor, *, Tout: tf.DType) -> Tensors:

@@ -11,47 +11,40 @@ import tensorflow as tf
 from tf_normops import _arguments as arguments
 from tf_normops._ops.search_gradient import search_gradient
 from tf_normops._runtime import library
-from tf_normops._runtime.op import Op
+from tf_normops._runtime.op import Kernel, Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._runtime.scopes import current_scope
-from tf_normops._stock.filters import KeyFacts, Queries
+from tf_normops._runtime.targets import Target
+from tf_normops._stock.filters import KeyMetadata, Queries
 from tf_normops._stock.metrics import between_rows
 from tf_normops._stock.search import ShortlistSearch
-from tf_normops._tensors import (
-    COMPUTE_DTYPES,
-    HOST,
-    Tensors,
-    ceil_div,
-    int64,
-    size,
-    take_rows,
-    with_shape,
-)
+from tf_normops._tensors import COMPUTE_DTYPES, HOST, ceil_div, int64, size, take_rows, with_shape
+from tf_normops._types import Column, Size, Tensors
 
 # About as many multiplications as the kernels, which are for Linux only, make in a second.
 _WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
 
 
 class Columns(NamedTuple):
-    """Keys, and what is known of each: tensors, arrays or variables, and None for the rest.
+    """Keys, and what is known of each.
 
     Only the first `used` rows are searched.
     """
 
-    keys: Any
-    ids: Any = None
-    attributes: Any = None
-    squares: Any = None  # of key_squares, for the stock form
-    codes: Any = None  # of encode_keys, for the kernel
-    centre: Any = None  # which the codes and the sketches are about
-    axes: Any = None  # of the sketches, which use the first `sketch_width` of them
-    sketch_width: Any = None
-    sketches: Any = None  # in panels, for the kernel
-    used: Any = None
-    valid: Any = None  # false for a row without a key
+    keys: Column
+    ids: Column = None
+    attributes: Column = None
+    squares: Column = None  # of key_squares, for the stock form
+    codes: Column = None  # of encode_keys, for the kernel
+    centre: Column = None  # which the codes and the sketches are about
+    axes: Column = None  # of the sketches, which use the first `sketch_width` of them
+    sketch_width: Column = None
+    sketches: Column = None  # in panels, for the kernel
+    used: Column = None
+    valid: Column = None  # false for a row without a key
 
     def needed(self, has_where: bool) -> "Columns":
-        """Only those that a search reads here, so that an export holds no others."""
+        """Only the columns that a search reads here, so that an export holds no others."""
         if SEARCH.kernel_can_run():
             unneeded = ["squares"]
         else:
@@ -62,7 +55,7 @@ class Columns(NamedTuple):
 
 
 class SearchInputs(NamedTuple):
-    """Those of the op, in its order. cc/ops/search.cc describes them. None is absent."""
+    """The op's inputs, in its order. cc/ops/search.cc describes them. None is absent."""
 
     queries: tf.Tensor
     keys: tf.Tensor
@@ -83,7 +76,7 @@ class SearchInputs(NamedTuple):
     sketches: tf.Tensor | None = None
 
     def of_queries(self, rows: slice) -> "SearchInputs":
-        """Eagerly. An input with one row for all queries stays whole."""
+        """The eager inputs for some queries. One that all queries share stays whole."""
         parts = {}
         for name in ("queries", "exclude", "spans", "where"):
             given = getattr(self, name)
@@ -93,14 +86,17 @@ class SearchInputs(NamedTuple):
 
 
 def unfilled_distance(metric: str) -> float:
-    return -math.inf if metric == "dot" else math.inf
+    if metric == "dot":
+        return -math.inf
+    return math.inf
 
 
-def eager_parts(queries: tf.Tensor, keys: Any, k: Any) -> list[slice]:
+def eager_parts(queries: tf.Tensor, keys: tf.Tensor, k: Size) -> list[slice]:
     """Python notices Ctrl-C only between ops, so a long eager search takes its queries in parts."""
     if not tf.executing_eagerly():
         return [slice(None)]
-    rows, (count, length) = queries.shape[0], keys.shape
+    rows = queries.shape[0]
+    count, length = keys.shape
     work = rows * (count * (length + 16) + 2**12 * int(k))
     # A call with very few queries would sum in another order, and so change the last bits.
     parts = max(min(ceil_div(work, _WORK_OF_A_CALL), rows // 16), 1)
@@ -127,22 +123,26 @@ def search(
         inputs = inputs._replace(exclude=exclude.values)
     elif exclude is not None:
         inputs = inputs._replace(ragged_exclude=exclude.values, spans=exclude.spans)
+    attrs = {"metric": metric, "exclude_self": exclude_self, "distinct_ids": distinct_ids}
+    return SEARCH(*inputs, name=name, options={"k": k}, **attrs)
 
-    def run(inputs: SearchInputs, exclude_self: bool) -> Tensors:
-        attrs = {"metric": metric, "exclude_self": exclude_self, "distinct_ids": distinct_ids}
-        return SEARCH(*inputs, name=name, for_stock={"k": k}, **attrs)
 
-    if not SEARCH.kernel_can_run():
-        return run(inputs, exclude_self)
-    inputs = inputs._replace(places=tf.zeros([k, 0], tf.int32))
-    parts = eager_parts(queries, columns.keys, k)
+def _call_kernel(
+    kernel: Kernel, *given: tf.Tensor | None, k: Size, exclude_self: bool, **attrs: Any
+) -> Tensors:
+    inputs = SearchInputs(*given)._replace(places=tf.zeros([k, 0], tf.int32))
+    parts = eager_parts(inputs.queries, inputs.keys, k)
     if len(parts) == 1:
-        return run(inputs, exclude_self)
+        return kernel(*_with_empty_inputs(inputs), exclude_self=exclude_self, **attrs)
+
     # A result that cannot fit must fail now, and not after hours of parts that do.
-    tf.raw_ops.Empty(shape=[len(queries), k], dtype=tf.int64)
+    tf.raw_ops.Empty(shape=[len(inputs.queries), k], dtype=tf.int64)
     if exclude_self:  # a part's queries are not numbered as the keys are
         inputs = _excluding_own_indices(inputs)
-    results = [run(inputs.of_queries(part), exclude_self=False) for part in parts]
+    results = [
+        kernel(*_with_empty_inputs(inputs.of_queries(part)), exclude_self=False, **attrs)
+        for part in parts
+    ]
     return [tf.concat(pieces, 0) for pieces in zip(*results, strict=True)]
 
 
@@ -155,9 +155,8 @@ def _excluding_own_indices(inputs: SearchInputs) -> SearchInputs:
     return inputs._replace(exclude=exclude)
 
 
-def _for_kernel(*given: tf.Tensor | None, **_: Any) -> list[Any]:
+def _with_empty_inputs(inputs: SearchInputs) -> list[tf.Tensor | Tensors]:
     """An absent input is empty, but for the last three, which are lists of no or one tensor."""
-    inputs = SearchInputs(*given)
     wide = COMPUTE_DTYPES[inputs.queries.dtype]
     dtypes = {"codes": tf.uint8, "centre": wide, "squares": wide, "valid": tf.bool}
     filled = []
@@ -185,11 +184,14 @@ def encode_keys(
     if library.ops is None:
         return tf.zeros([size(keys), 0], tf.uint8)
     with tf.device(HOST):
-        return ENCODE_KEYS.raw(keys, centre, [] if axes is None else [axes], metric)
+        optional_axes = [] if axes is None else [axes]
+        return ENCODE_KEYS.raw(keys, centre, optional_axes, metric)
 
 
 def _present(tensor: tf.Tensor | None) -> tf.Tensor | None:
-    return None if tensor is None or tensor.shape.num_elements() == 0 else tensor
+    if tensor is None or tensor.shape.num_elements() == 0:
+        return None
+    return tensor
 
 
 def _present_rows(tensor: tf.Tensor | None) -> tf.Tensor | None:
@@ -202,6 +204,7 @@ def stock_search(
     *given: tf.Tensor | None,
     metric: str,
     exclude_self: bool,
+    target: Target,
     distinct_ids: bool = False,
     k: int | tf.Tensor | None = None,
 ) -> Tensors:
@@ -227,11 +230,12 @@ def stock_search(
     ragged = _present(inputs.ragged_exclude)
     spans = None if ragged is None else _present(inputs.spans)
     asked = Queries(queries, own, exclude, spans, where)
-    facts = KeyFacts(count, *map(_present, (inputs.ids, inputs.valid, inputs.attributes)))
+    metadata = KeyMetadata(count, *map(_present, (inputs.ids, inputs.valid, inputs.attributes)))
     squares = _present(inputs.squares)
-    indices = ShortlistSearch(
-        asked, keys, facts, ragged, squares, k, metric, distinct_ids
-    ).indices()
+    searcher = ShortlistSearch(
+        asked, keys, metadata, ragged, squares, k, metric, distinct_ids, target
+    )
+    indices = searcher.indices()
 
     # The keys that were found are measured again, this time with a gradient.
     filled = indices >= 0
@@ -253,11 +257,12 @@ SEARCH = Op(
     ("exclude_self", "distinct_ids", "metric"),
     stock_search,
     search_gradient,
-    with_defaults=_for_kernel,
+    call_kernel=_call_kernel,
+    depends_on_target=True,
 )
 ENCODE_KEYS = Op(
     "EncodeKeys",
     ("metric",),
     _stock_codes,
-    with_defaults=lambda keys, centre, *axes, **_: [keys, centre, list(axes)],
+    call_kernel=lambda kernel, keys, centre, *axes, **attrs: kernel(keys, centre, axes, **attrs),
 )

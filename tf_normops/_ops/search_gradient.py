@@ -7,12 +7,15 @@ import tensorflow as tf
 from tf_normops._ops.pairwise_distance import gradients_from_pulls, pull_all
 from tf_normops._runtime.private_api import requested
 from tf_normops._stock.metrics import DISTANCES
-from tf_normops._tensors import Gradients, size
+from tf_normops._tensors import size
+from tf_normops._types import Gradients
 
 
 def search_gradient(op: tf.Operation, ddistances: tf.Tensor, _: object) -> Gradients:
-    (queries, keys), (distances, indices) = op.inputs[:2], op.outputs
-    metric, wanted = tf.compat.as_str(op.get_attr("metric")), requested(op, 0, 1)
+    (queries, keys) = op.inputs[:2]
+    (distances, indices) = op.outputs
+    metric = tf.compat.as_str(op.get_attr("metric"))
+    wanted = requested(op, 0, 1)
     filled = indices >= 0
     distances = tf.where(filled, distances, 1)
     weights = tf.where(filled, tf.convert_to_tensor(ddistances), 0)
@@ -39,9 +42,17 @@ def _by_gathering(
     wanted: list[int],
 ) -> Gradients:
     def pull(queries: tf.Tensor, found: tf.Tensor, weights: tf.Tensor, side: int) -> tf.Tensor:
-        own, other = (found, queries[:, None]) if side else (queries[:, None], found)
-        terms = weights[..., None] * (other if metric == "dot" else own - other)
-        return terms if side else tf.reduce_sum(terms, 1)
+        if side:
+            own = found
+            other = queries[:, None]
+        else:
+            own = queries[:, None]
+            other = found
+        slopes = other if metric == "dot" else own - other
+        terms = weights[..., None] * slopes
+        if side:
+            return terms
+        return tf.reduce_sum(terms, 1)
 
     found = tf.where(indices[..., None] >= 0, tf.gather(keys, tf.maximum(indices, 0)), 0)
     dqueries, dfound = gradients_from_pulls([queries, found], weights, metric, pull, wanted)
@@ -66,10 +77,13 @@ def _by_a_matrix(
 
     def pull(queries: tf.Tensor, keys: tf.Tensor, matrix: tf.Tensor, side: int) -> tf.Tensor:
         if metric == "dot":
-            return tf.matmul(matrix, queries, transpose_a=True) if side else matrix @ keys
+            if side:
+                return tf.matmul(matrix, queries, transpose_a=True)
+            return matrix @ keys
         return pull_all(queries, keys, matrix, side)
 
-    rows, columns = size(indices), keys.shape[0]
+    rows = size(indices)
+    columns = keys.shape[0]
     places = tf.cumsum(tf.ones_like(indices), exclusive=True) * columns + tf.maximum(indices, 0)
     matrix = tf.reshape(
         tf.math.unsorted_segment_sum(weights, places, rows * columns), [rows, columns]

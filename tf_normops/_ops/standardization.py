@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._runtime import batching
-from tf_normops._runtime.op import Op
+from tf_normops._runtime.op import Kernel, Op
 from tf_normops._runtime.private_api import attrs_of, tracing_for_xla
-from tf_normops._tensors import COMPUTE_DTYPES, Tensors, pull_back, size
+from tf_normops._tensors import COMPUTE_DTYPES, pull_back, size
+from tf_normops._types import Tensors
 
 
 def standardization_op(
@@ -38,7 +39,7 @@ def standardization_op(
         gradient,
         batched_inputs,
         float_attrs=("epsilon",),
-        with_defaults=_with_default_weights,
+        call_kernel=_with_default_weights,
         kernel_takes=_has_static_counts,
     )
 
@@ -49,18 +50,21 @@ def _has_static_counts(x: tf.Tensor, *_: tf.Tensor | None, **attrs: Any) -> bool
         return True
     if x.shape.rank is None:
         return False
-    averaged = x.shape[1:] if "groups" in attrs else x.shape[attrs["axis"] :][: attrs["num_axes"]]
+    if "groups" in attrs:
+        averaged = x.shape[1:]
+    else:
+        averaged = x.shape[attrs["axis"] :][: attrs["num_axes"]]
     return bool(averaged.is_fully_defined())
 
 
 def _with_default_weights(
-    x: tf.Tensor, *weights: tf.Tensor | None, axis: int, num_axes: int = 1, **_: Any
+    kernel: Kernel, x: tf.Tensor, *weights: tf.Tensor | None, **attrs: Any
 ) -> Tensors:
     """A scale of ones and an offset of zeros, where they are None."""
-    filled = [x]
+    axes = range(attrs["axis"], attrs["axis"] + attrs.get("num_axes", 1))
+    filled = []
     for weight, default in zip(weights, (tf.ones, tf.zeros), strict=False):
         if weight is None:
-            shape = [size(x, i) for i in range(axis, axis + num_axes)]
-            weight = default(shape, COMPUTE_DTYPES[x.dtype])
+            weight = default([size(x, axis) for axis in axes], COMPUTE_DTYPES[x.dtype])
         filled.append(weight)
-    return filled
+    return kernel(x, *filled, **attrs)

@@ -1,16 +1,15 @@
 """class_balanced_batches."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._retrieval.labels import class_numbers, label_array
+from tf_normops._types import TensorLike
 
 
 def class_balanced_batches(
-    labels: Any,
+    labels: TensorLike,
     classes_per_batch: int,
     samples_per_class: int,
     *,
@@ -47,10 +46,12 @@ def class_balanced_batches(
         raise ValueError(f"{function}: samples_per_class is {samples}, but must be 1 or more")
 
     # `members` lists the samples class by class, and each class has its start and its size in that.
-    members, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+    members = np.argsort(labels, kind="stable")
+    sizes = np.bincount(labels)
     starts = sizes.cumsum() - sizes
     if full_batches:
-        starts, sizes = starts[sizes >= samples], sizes[sizes >= samples]
+        starts = starts[sizes >= samples]
+        sizes = sizes[sizes >= samples]
     if not 1 <= classes <= len(sizes):
         which = f" that have {samples} samples or more" if full_batches else ""
         raise ValueError(
@@ -59,6 +60,8 @@ def class_balanced_batches(
         )
     samples = min(samples, int(sizes.max()))
 
+    static_size = classes * samples if sizes.min() >= samples else None
+
     def batch(seeds: tf.Tensor) -> tf.Tensor:
         chosen = _distinct(tf.constant([len(sizes)], tf.int64), classes, seeds[:2])[0]
         places = _distinct(tf.gather(sizes, chosen), samples, seeds[2:])
@@ -66,7 +69,7 @@ def class_balanced_batches(
         is_drawn = places >= 0
         order = tf.argsort(tf.boolean_mask(_turns(is_drawn), is_drawn), stable=True)
         indices = tf.gather(members, tf.gather(tf.boolean_mask(in_members, is_drawn), order))
-        return tf.ensure_shape(indices, [classes * samples if sizes.min() >= samples else None])
+        return tf.ensure_shape(indices, [static_size])
 
     return (
         tf.data.Dataset.random(seed, rerandomize_each_iteration=True)

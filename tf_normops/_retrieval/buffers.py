@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import array_view
 from tf_normops._tensors import HOST
+from tf_normops._types import Column
 
 _ALIGNMENT = 64  # which TensorFlow's kernels rely on
 
@@ -40,7 +40,9 @@ def copy_of(array: np.ndarray, device: str) -> tf.Tensor:
         return tf.identity(_shared(copy))
 
 
-def _aligned(allocate: Callable[..., np.ndarray], shape: Sequence[int], dtype: np.dtype) -> Any:
+def _aligned(
+    allocate: Callable[..., np.ndarray], shape: Sequence[int], dtype: np.dtype
+) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = allocate(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -54,7 +56,7 @@ def _shared(array: np.ndarray) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def take_rows(column: Any, rows: slice | np.ndarray) -> Any:
+def take_rows(column: Column, rows: slice | np.ndarray) -> Column:
     """Of a tensor, an array or an entry of a file. A GPU's rows stay on the GPU."""
     if not tf.is_tensor(column):
         return column[rows]
@@ -63,16 +65,21 @@ def take_rows(column: Any, rows: slice | np.ndarray) -> Any:
         # would then leave a whole copy of the keys behind in the heap.
         return array_view(column)[rows]
     with tf.device(column.device):
-        return column[rows] if isinstance(rows, slice) else tf.gather(column, rows)
+        if isinstance(rows, slice):
+            return column[rows]
+        return tf.gather(column, rows)
 
 
-def write_rows(column: tf.Tensor, first: int, rows: Any) -> None:
+def write_rows(column: tf.Tensor, first: int, rows: tf.Tensor | np.ndarray) -> None:
     """Into the tensor's own memory. A scatter would make its variable copy it at every read."""
     if not column.shape.num_elements():
         return
     end = first + len(rows)
     if is_host(column.device):
-        array_view(column)[first:end] = array_view(rows) if tf.is_tensor(rows) else rows
+        if tf.is_tensor(rows):
+            array_view(column)[first:end] = array_view(rows)
+        else:
+            array_view(column)[first:end] = rows
         return
     with tf.device(column.device):
         tf.raw_ops.InplaceUpdate(x=column, i=np.arange(first, end, dtype=np.int32), v=rows)

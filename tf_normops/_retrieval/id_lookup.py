@@ -7,7 +7,7 @@ import numpy as np
 from tf_normops._ops.search import Columns
 
 # Rows that were added after the sorting are scanned, until they are more than this share of all.
-_MOST_UNSORTED_SHARE = 1 / 16
+_MAX_UNSORTED_SHARE = 1 / 16
 
 
 class IdLookup:
@@ -28,7 +28,7 @@ class IdLookup:
     def rows(self, ids: np.ndarray, used: int) -> np.ndarray:
         """Among the first `used`. Each row comes once, in no particular order."""
         order = self._order  # which another thread may have made for more rows, or be replacing
-        if used - len(order) > _MOST_UNSORTED_SHARE * used:
+        if used - len(order) > _MAX_UNSORTED_SHARE * used:
             order = self._order = np.argsort(self.column[:used], kind="stable")
         ids = np.unique(ids)
         ordered = self.column[: len(order)]

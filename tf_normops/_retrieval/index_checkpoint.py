@@ -85,11 +85,14 @@ def entry_dtype(name: str, keys_dtype: tf.DType) -> tf.DType:
 def read(entries: Entries) -> tuple[Columns, History]:
     """The keys, as a part for a new table."""
     arrays = {_column_of(name): array_view(value) for name, value in entries.items()}
-    ids, count = arrays["ids"], arrays["count"].ravel()
+    ids = arrays["ids"]
+    count = arrays["count"].ravel()
     if count.size:
-        used, ever_added = count[0], count[2 if count.size > 1 else 0]
+        used = count[0]
+        ever_added = count[2 if count.size > 1 else 0]
     else:
-        used, ever_added = arrays["used"], arrays["ever_added"]
+        used = arrays["used"]
+        ever_added = arrays["ever_added"]
     part = Columns(
         keys=arrays["keys"],
         ids=ids,

@@ -56,7 +56,9 @@ def read(function: str, file: Any) -> tuple[list[Columns], History]:
         )
 
     def array(name: str, default: Any = None) -> Any:
-        return np.asarray(file[name][...]) if name in names else default
+        if name in names:
+            return np.asarray(file[name][...])
+        return default
 
     key_names = itertools.takewhile(names.__contains__, _key_entries())
     keys = [_Entry(file, name, file[name].shape) for name in key_names]
@@ -64,7 +66,8 @@ def read(function: str, file: Any) -> tuple[list[Columns], History]:
     attributes = array("attributes", np.zeros((ids.size, 0), np.int64))
     _require_whole(function, [entry.shape for entry in keys], ids, attributes)
 
-    parts, first = [], 0
+    parts = []
+    first = 0
     for entry in keys:
         rows = slice(first, first + entry.shape[0])
         parts.append(Columns(keys=entry, ids=ids[rows], attributes=attributes[rows]))

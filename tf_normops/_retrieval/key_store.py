@@ -75,13 +75,14 @@ class Snapshot(NamedTuple):
 
     def contents(self) -> Columns:
         """Its keys, as a part for another table."""
-        keys, attributes = self.columns.keys, self.columns.attributes
+        keys = self.columns.keys
+        attributes = self.columns.attributes
         return Columns(keys=keys, ids=self.ids.column, attributes=attributes, valid=self.valid)
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """Those of the keys that have one of these ids, in the order of adding."""
+        """The rows of the keys that have one of these ids, in the order of adding."""
         rows = np.sort(self.ids.rows(ids, self.used))
-        return rows[self.valid[rows]]
+        return np.compress(self.valid[rows], rows)
 
     def without(self, ids: np.ndarray | None) -> "Snapshot":
         """A draft with a mask of its own, from which the keys of these ids are gone."""
@@ -111,7 +112,10 @@ class KeyStore:
         self._committing = threading.RLock()  # a signal's handler may save the index meanwhile
         # The snapshot that is being committed, or that was when Ctrl-C came.
         self._pending: Snapshot | None = None
-        spare = 0 if capacity is None else capacity // _CAPACITY_FOR_A_SPARE_ROW + 1
+        if capacity is None:
+            spare = 0
+        else:
+            spare = capacity // _CAPACITY_FOR_A_SPARE_ROW + 1
         rows = table.rows_for(min((capacity or 0) + spare, MAX_KEYS))
         self._current = self._built([], rows, History())
 
@@ -141,7 +145,7 @@ class KeyStore:
         return self._current
 
     def columns_for_search(self, has_where: bool) -> Columns:
-        """Those of this moment; in a trace, those of the moment at which it runs."""
+        """The columns of this moment; in a trace, those of the moment at which it runs."""
         if tf.executing_eagerly():
             return self.snapshot().columns
         needed = self.variables.needed(has_where)._asdict()
@@ -157,7 +161,8 @@ class KeyStore:
         with self._changing:
             kept = self.snapshot().without(removed_ids)
             removed = self.snapshot().size - kept.size
-            history, parts = kept.history, []
+            history = kept.history
+            parts = []
             if added is not None:
                 _require_attributes(function, history, added.attributes.shape[1])
                 if added.ids is None:
@@ -224,7 +229,8 @@ class KeyStore:
     def _append(self, kept: Snapshot, parts: Sequence[Columns], history: History) -> bool:
         """Returns False, with nothing changed, if the table must be rebuilt instead."""
         added = sum(map(table.key_count, parts))
-        size, end = kept.size + added, kept.used + added
+        size = kept.size + added
+        end = kept.used + added
         if parts and kept.used == 0:  # the first keys give the codes their centre
             return False
         if len(kept.columns.codes) < kept.rows:  # a rebuilding has failed after it dropped them
@@ -271,7 +277,9 @@ class KeyStore:
     def _fixed_axes(self) -> int | None:
         """The number of axes that the sketches have room for, where their shapes must stay."""
         if self._capacity is not None:
-            return self.layout.max_sketch_width() if self._capacity >= MIN_SKETCHED_KEYS else 0
+            if self._capacity >= MIN_SKETCHED_KEYS:
+                return self.layout.max_sketch_width()
+            return 0
         if self._is_read_by_xla:
             return int(self.snapshot().columns.axes.shape[1])
         return None

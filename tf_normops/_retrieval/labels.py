@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from tf_normops._types import TensorLike
 
-def label_array(function: str, argument: str, labels: Any) -> np.ndarray:
+
+def label_array(function: str, argument: str, labels: TensorLike) -> np.ndarray:
     """One label for each sample: all numbers, or all bytes."""
     array = np.asarray(labels)
     if array.ndim not in (1, 2) or array.shape[1:] not in ((), (1,)):
@@ -29,8 +31,11 @@ def label_array(function: str, argument: str, labels: Any) -> np.ndarray:
 
 def _plain(label: Any) -> Any:
     """A string tensor holds bytes, which no str would equal, so all text becomes bytes."""
-    label = np.asarray(label).item() if hasattr(label, "__array__") else label
-    return label.encode() if isinstance(label, str) else label
+    if hasattr(label, "__array__"):
+        label = np.asarray(label).item()
+    if isinstance(label, str):
+        return label.encode()
+    return label
 
 
 def class_numbers(function: str, **labels: np.ndarray) -> list[np.ndarray]:

@@ -14,20 +14,25 @@ from tf_normops._tensors import HOST
 
 # Among fewer keys, a search takes little more than the cost of a call.
 MIN_SKETCHED_KEYS = 8192
-_MIN_SAMPLE, _MAX_SAMPLE, _KEYS_FOR_A_SAMPLE = 1024, 4096, 24
+_MIN_SAMPLE = 1024
+_MAX_SAMPLE = 4096
+_KEYS_FOR_A_SAMPLE = 24
 _ITERATIONS = 2
 # Some keys stand in for queries. While a search for 10 neighbours is under way, the distance to
 # beat is about that of this many.
-_TRIAL_QUERIES, _TRIAL_K = 32, 40
+_TRIAL_QUERIES = 32
+_TRIAL_K = 40
 # In the time for one byte of one key: the test of a sketch's tail, and one byte of a survivor.
-_TAIL_COST, _SURVIVOR_COST = 24, 5
+_TAIL_COST = 24
+_SURVIVOR_COST = 5
 # Sketches are made only if the search then takes at most this share of its time by the codes.
 _MAX_COST_SHARE = 0.8
 
 
 def fitted_axes(table: Columns, metric: str, max_width: int) -> np.ndarray:
     """`(D, width)`, for a new table that has its codes. The width is 0 if none would pay."""
-    size, length = int(table.used), table.keys.shape[1]
+    size = int(table.used)
+    length = table.keys.shape[1]
     if size < MIN_SKETCHED_KEYS or max_width == 0:
         return np.zeros((length, 0), np.float32)
     random = np.random.default_rng(0)
@@ -54,12 +59,15 @@ def _as_sketched(table: Columns, rows: np.ndarray, metric: str) -> np.ndarray:
 
     Keys that are far longer than that, or are not finite, become 0.
     """
-    points = buffers.take_rows(table.keys, rows).astype(np.float32, copy=False)
+    points: np.ndarray = buffers.take_rows(table.keys, rows).astype(np.float32, copy=False)
     with np.errstate(all="ignore"):
         if "euclidean" in metric:
             points -= array_view(table.centre)
         lengths = np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
-        unit = lengths if metric == "cosine" else np.median(np.nan_to_num(lengths))
+        if metric == "cosine":
+            unit = lengths
+        else:
+            unit = np.median(np.nan_to_num(lengths))
         points /= unit
         points[~(lengths / unit < 100)[:, 0]] = 0
     return points
@@ -90,7 +98,8 @@ def _cheapest_width(
     length = len(basis)
     costs = {0: _MAX_COST_SHARE * length}
     products = np.zeros((len(queries), len(sample)), np.float32)
-    query_parts, sample_parts = queries @ basis, sample @ basis
+    query_parts = queries @ basis
+    sample_parts = sample @ basis
     for width in range(WIDTH_STEP, basis.shape[1] + 1, WIDTH_STEP):
         of_queries = query_parts[:, width - WIDTH_STEP : width]
         of_sample = sample_parts[:, width - WIDTH_STEP : width]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,36 +13,40 @@ from tf_normops._ops.search import SEARCH
 from tf_normops._retrieval.excluded import Excluded
 from tf_normops._retrieval.labels import class_numbers, label_array
 from tf_normops._stock.metrics import SEARCH_METRICS
+from tf_normops._types import IdLists, TensorLike
 
 DEFAULT_SCORES = ("recall", "r_precision", "map_at_r")
 
 # Queries are searched in blocks with about so many neighbours in all. The stock search copies each
 # neighbour, and so has a limit on their coordinates too.
-_BLOCK_NEIGHBORS, _BLOCK_COORDINATES = 2**21, 2**26
+_BLOCK_NEIGHBORS = 2**21
+_BLOCK_COORDINATES = 2**26
 
 
 def _ranks(hits: np.ndarray) -> np.ndarray:
     return np.arange(1, hits.shape[1] + 1)
 
 
-def _ndcg(hits: np.ndarray, relevant: np.ndarray) -> Any:
+def _ndcg(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
     gains = 1 / np.log2(1 + _ranks(hits))
-    return np.einsum("qr,r", hits, gains) / gains.cumsum()[np.minimum(relevant, len(gains)) - 1]
+    best_possible = gains.cumsum()[np.minimum(relevant, len(gains)) - 1]
+    return np.asarray(np.einsum("qr,r", hits, gains) / best_possible)
 
 
-def _average_precision(hits: np.ndarray, relevant: np.ndarray) -> Any:
-    return np.einsum("qr,r", hits * hits.cumsum(1, np.int32), 1 / _ranks(hits)) / relevant
+def _average_precision(hits: np.ndarray, relevant: np.ndarray) -> np.ndarray:
+    hits_so_far = hits * hits.cumsum(1, np.int32)
+    return np.asarray(np.einsum("qr,r", hits_so_far, 1 / _ranks(hits)) / relevant)
 
 
 class _Score(NamedTuple):
     """`of_queries` takes which neighbours are right, as far as the score looks, and each R."""
 
     has_k: bool  # otherwise it looks at the R nearest
-    of_queries: Callable[[np.ndarray, np.ndarray], Any]
+    of_queries: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 _SCORES = {
-    "recall": _Score(True, lambda hits, _: hits.any(1)),
+    "recall": _Score(True, lambda hits, _: np.count_nonzero(hits, 1) > 0),
     "r_precision": _Score(False, lambda hits, relevant: np.count_nonzero(hits, 1) / relevant),
     "map_at_r": _Score(False, _average_precision),
     "share_found": _Score(True, lambda hits, relevant: np.count_nonzero(hits, 1) / relevant),
@@ -59,16 +63,14 @@ def check_scores(function: str, scores: str | Iterable[str]) -> list[str]:
 
 
 def check_ks(function: str, ks: int | Iterable[int]) -> list[int]:
-    listed = [
-        arguments.integer(function, "each of ks", k)
-        for k in (ks if isinstance(ks, Iterable) else [ks])
-    ]
+    given = ks if isinstance(ks, Iterable) else [ks]
+    listed = [arguments.integer(function, "each of ks", k) for k in given]
     if min(listed, default=1) < 1:
         raise ValueError(f"{function}: ks is {ks!r}, but each must be 1 or more")
     return listed
 
 
-def _labels_of(function: str, argument: str, labels: Any, points: tf.Tensor) -> np.ndarray:
+def _labels_of(function: str, argument: str, labels: TensorLike, points: tf.Tensor) -> np.ndarray:
     array = label_array(function, argument, labels)
     if len(array) != len(points):
         raise ValueError(
@@ -78,15 +80,15 @@ def _labels_of(function: str, argument: str, labels: Any, points: tf.Tensor) -> 
 
 
 def retrieval_scores(
-    queries: Any,
-    query_labels: Any,
-    keys: Any = None,
-    key_labels: Any = None,
+    queries: TensorLike,
+    query_labels: TensorLike,
+    keys: TensorLike | None = None,
+    key_labels: TensorLike | None = None,
     *,
     ks: Iterable[int] = (1,),
     metric: str = "euclidean",
     scores: Iterable[str] = DEFAULT_SCORES,
-    exclude: Any = None,
+    exclude: IdLists | None = None,
 ) -> dict[str, float]:
     """How well each query's nearest keys share its class. It runs eagerly.
 
@@ -119,67 +121,90 @@ def retrieval_scores(
     >>> tf_normops.retrieval_scores([[0.0], [1.0], [1.5], [9.0]], ["a", "a", "b", "b"])
     {'recall_at_1': 0.5, 'r_precision': 0.5, 'map_at_r': 0.5}
     """
-    options = {"ks": ks, "metric": metric, "scores": scores, "exclude": exclude}
-    return scores_with_progress(queries, query_labels, keys, key_labels, lambda *_: None, **options)
+    return scores_with_progress(
+        queries,
+        query_labels,
+        keys,
+        key_labels,
+        lambda *_: None,
+        ks=ks,
+        metric=metric,
+        scores=scores,
+        exclude=exclude,
+    )
 
 
 def scores_with_progress(
-    queries: Any,
-    query_labels: Any,
-    keys: Any,
-    key_labels: Any,
+    queries: TensorLike,
+    query_labels: TensorLike,
+    keys: TensorLike | None,
+    key_labels: TensorLike | None,
     progress: Callable[[int, int], None],
     *,
-    ks: Any,
-    metric: Any,
-    scores: Any,
-    exclude: Any,
+    ks: Iterable[int],
+    metric: str,
+    scores: Iterable[str],
+    exclude: IdLists | None,
 ) -> dict[str, float]:
     """After each block, it calls `progress` with the number of queries done and that of all."""
-    function, own = "retrieval_scores", keys is None
+    function = "retrieval_scores"
+    own = keys is None
     if not tf.executing_eagerly():
         raise RuntimeError(f"{function}: it must be called eagerly, and not inside a tf.function")
     if own != (key_labels is None):
         raise ValueError(f"{function}: one of keys and key_labels is None, but they go together")
     arguments.choice(function, "metric", metric, SEARCH_METRICS)
     ks = check_ks(function, ks)
-    wanted = {
-        name if k is None else f"{name}_at_{k}": (_SCORES[name], k)
-        for name in check_scores(function, scores)
-        for k in (ks if _SCORES[name].has_k else [None])
-    }
-    queries, keys = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
+    wanted = _named_scores(check_scores(function, scores), ks)
+    queries, searched = arguments.point_matrices(function, ("queries", "keys"), queries, keys)
     query_labels = _labels_of(function, "query_labels", query_labels, queries)
-    key_labels = query_labels if own else _labels_of(function, "key_labels", key_labels, keys)
+    if own:
+        key_labels = query_labels
+    else:
+        key_labels = _labels_of(function, "key_labels", key_labels, searched)
     query_labels, key_labels = class_numbers(
         function, query_labels=query_labels, key_labels=key_labels
     )
-    excluded = Excluded(function, exclude, queries, len(keys), own)
+    excluded = Excluded(function, exclude, queries, len(searched), own)
     key_labels = key_labels[excluded.kept]
     relevant = excluded.relevant(query_labels, key_labels)
     scored = _queries_to_score(function, relevant, warns=not own)
-    if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, keys)):
+    if not all(tf.reduce_all(tf.math.is_finite(side)) for side in (queries, searched)):
         return dict.fromkeys(wanted, np.nan)
 
-    if len(excluded.kept) < len(keys):
-        keys = tf.gather(keys, excluded.kept)
-    totals, first = dict.fromkeys(wanted, 0.0), 0
+    if len(excluded.kept) < len(searched):
+        searched = tf.gather(searched, excluded.kept)
+    totals = dict.fromkeys(wanted, 0.0)
+    first = 0
     key_labels = np.append(key_labels, -1)  # for a place that cannot be filled
     while first < len(scored) and wanted:
-        depth = min(max(k or int(relevant[scored[first]]) for _, k in wanted.values()), len(keys))
-        rows = scored[first : first + _block_queries(depth, keys)]
+        depth = min(
+            max(k or int(relevant[scored[first]]) for _, k in wanted.values()), len(searched)
+        )
+        rows = scored[first : first + _block_queries(depth, searched)]
         found = nearest_neighbors(
-            tf.gather(queries, rows), keys, depth, metric, exclude=excluded.of(rows)
+            tf.gather(queries, rows), searched, depth, metric, exclude=excluded.of(rows)
         )[1]
         hits = key_labels[found.numpy()] == query_labels[rows, None]
         within_r = hits & (_ranks(hits) <= relevant[rows, None])
         for name, (score, k) in wanted.items():
-            totals[name] += score.of_queries(
-                within_r if k is None else hits[:, :k], relevant[rows]
-            ).sum()
+            counted = within_r if k is None else hits[:, :k]
+            totals[name] += score.of_queries(counted, relevant[rows]).sum()
         first += len(rows)
         progress(first, len(scored))
     return {name: float(total / len(scored)) for name, total in totals.items()}
+
+
+def _named_scores(names: list[str], ks: list[int]) -> dict[str, tuple[_Score, int | None]]:
+    """For each entry of the result, its score, and its K if it has one."""
+    named: dict[str, tuple[_Score, int | None]] = {}
+    for name in names:
+        score = _SCORES[name]
+        if score.has_k:
+            named |= {f"{name}_at_{k}": (score, k) for k in ks}
+        else:
+            named[name] = (score, None)
+    return named
 
 
 def _queries_to_score(function: str, relevant: np.ndarray, warns: bool) -> np.ndarray:
@@ -202,7 +227,7 @@ def _block_queries(depth: int, keys: tf.Tensor) -> int:
     neighbors = _BLOCK_NEIGHBORS
     if not SEARCH.kernel_can_run():
         neighbors = min(neighbors, _BLOCK_COORDINATES // max(keys.shape[1], 1))
-    # The last bound keeps a block to a few seconds, so that a progress bar moves.
-    return int(
-        max(min(neighbors // depth, max(2**38 // (len(keys) * (keys.shape[1] + 16)), 1024)), 1)
-    )
+    # A block should also take only a few seconds, so that a progress bar moves.
+    work_of_a_query = len(keys) * (keys.shape[1] + 16)
+    in_a_few_seconds = max(2**38 // work_of_a_query, 1024)
+    return int(max(min(neighbors // depth, in_a_few_seconds), 1))

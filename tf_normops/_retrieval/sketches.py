@@ -52,7 +52,10 @@ def write(table: Columns, first: int, keys: tf.Tensor, metric: str) -> None:
     width = int(array_view(table.sketch_width))
     if width == 0:
         return
-    axes = table.axes if width == table.axes.shape[1] else array_view(table.axes)[:, :width]
+    if width == table.axes.shape[1]:
+        axes = table.axes
+    else:
+        axes = array_view(table.axes)[:, :width]
     words = array_view(encode_keys(keys, table.centre, metric, axes)).view(np.uint32)
     count, word_count = words.shape
     used_words = array_view(table.sketches).view(np.uint32)[: len(table.keys) * word_count]

@@ -25,7 +25,9 @@ _KEYS_FOR_THE_CENTRE = 256
 
 
 def key_count(part: Columns) -> int:
-    return len(part.ids) if part.valid is None else int(np.count_nonzero(part.valid))
+    if part.valid is None:
+        return len(part.ids)
+    return int(np.count_nonzero(part.valid))
 
 
 def _slices(count: int, length: int) -> Iterator[slice]:
@@ -38,7 +40,8 @@ def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]
     """The chosen rows, or else the valid ones, as small parts that are made only when needed."""
     if chosen is None and part.valid is not None:
         chosen = np.flatnonzero(part.valid)
-    for places in _slices(len(part.ids if chosen is None else chosen), part.keys.shape[1]):
+    count = len(part.ids) if chosen is None else len(chosen)
+    for places in _slices(count, part.keys.shape[1]):
         rows = places if chosen is None else chosen[places]
         yield Columns(
             keys=buffers.take_rows(part.keys, rows),
@@ -48,7 +51,7 @@ def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]
 
 
 def rows_for(keys: int) -> int:
-    """Whole runs, or the stock search would pad a copy of the keys. It also needs one at least."""
+    """The rows of a table: one or more whole runs, or the stock search would pad a copy."""
     return int(ceil_div(max(keys, 1), RUN_LENGTH) * RUN_LENGTH)
 
 
@@ -110,7 +113,9 @@ class Layout:
         return True
 
     def max_sketch_width(self) -> int:
-        return sketches.max_width(self.length, self.dtype) if buffers.is_host(self.device) else 0
+        if buffers.is_host(self.device):
+            return sketches.max_width(self.length, self.dtype)
+        return 0
 
     def with_codes(self, table: Columns, fixed_axes: int | None = None) -> Columns:
         """For a new table. Only the CPU's kernel reads codes, so a GPU's table gets none.
@@ -134,8 +139,8 @@ class Layout:
             buffers.write_rows(codes, rows.start, encode_keys(keys, centre, self.metric))
         table = table._replace(codes=codes, centre=centre)
 
-        most_axes = self.max_sketch_width() if fixed_axes is None else fixed_axes
-        axes = fitted_axes(table, self.metric, most_axes)
+        max_axes = self.max_sketch_width() if fixed_axes is None else fixed_axes
+        axes = fitted_axes(table, self.metric, max_axes)
         table = sketches.with_room(table, axes, fixed_axes, self.metric)
         for rows in _slices(size, self.length):
             sketches.write(table, rows.start, buffers.take_rows(table.keys, rows), self.metric)

@@ -19,7 +19,7 @@ from tf_normops._runtime.private_api import (
     tracing_for_xla,
     unconverted,
 )
-from tf_normops._tensors import Tensors
+from tf_normops._types import Tensors
 
 
 def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Tensors:

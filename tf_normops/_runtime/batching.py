@@ -20,7 +20,10 @@ def register(
     op_type: str, rule: Rule | None, stock_form_of: Callable[[tf.Operation], StockForm]
 ) -> None:
     def vectorize(batch: Any) -> list[Any]:
-        batched = rule(batch.op, [item.is_stacked for item in batch.inputs]) if rule else None
+        if rule:
+            batched = rule(batch.op, [item.is_stacked for item in batch.inputs])
+        else:
+            batched = None
         if batched is None:
             outputs = _through_stock_form(batch, stock_form_of(batch.op))
         else:
@@ -28,10 +31,6 @@ def register(
         return [pfor.wrap(output, True) for output in outputs]
 
     pfor.RegisterPFor(op_type)(vectorize)
-
-
-# The stock search needs this op, which TensorFlow batches only where it may fall back to a loop.
-pfor._pfor_converter_registry.setdefault("SparseToDense", pfor._fallback_converter)
 
 
 def _through_kernel(batch: Any, batched: Sequence[int]) -> list[tf.Tensor]:
@@ -65,4 +64,5 @@ def _through_stock_form(batch: Any, stock: StockForm) -> list[tf.Tensor]:
         return [*outputs, *saved]
 
     stacked = [item.t for item in batch.inputs if item.is_stacked]
-    return list(tf.vectorized_map(one_example, stacked, fallback_to_while_loop=False))
+    # TensorFlow batches the stock search's SparseToDense by a loop, which needs no warning.
+    return list(tf.vectorized_map(one_example, stacked, warn=False))

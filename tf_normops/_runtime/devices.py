@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_normops._runtime import library, remedies
 from tf_normops._runtime.private_api import device_scope_type, is_local
 from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.targets import CPU, GPU, Target
 from tf_normops._runtime.trials import Trial
 
 
@@ -17,15 +18,17 @@ def accelerators() -> list[tf.config.LogicalDevice]:
     return [device for device in devices if not device.device_type.startswith(("CPU", "XLA_"))]
 
 
-def _placed_on_cpu() -> bool:
+def _placed_target() -> Target:
+    """That of the device on which TensorFlow would place an op here."""
     device_type = device_scope_type()
-    return device_type == "CPU" if device_type else not accelerators()
+    if device_type:
+        return CPU if device_type == "CPU" else GPU
+    return GPU if accelerators() else CPU
 
 
-def targets_cpu() -> bool:
-    """Whether this call should take the CPU's forms. Otherwise it takes the GPU's."""
-    device = current_scope().device
-    return device == "CPU" if device else _placed_on_cpu()
+def current_target() -> Target:
+    """That of `for_device`; or else of a `tf.device` scope; or else of this machine."""
+    return current_scope().target or _placed_target()
 
 
 def kernel_can_run(trial: Trial | None) -> bool:
@@ -33,12 +36,14 @@ def kernel_can_run(trial: Trial | None) -> bool:
     scope = current_scope()
     if library.ops is None or scope.portable:
         return False
+    is_for_cpu = (scope.target or _placed_target()).kind == "CPU"
     if trial is None:
         # On an accelerator the op would draw its tensors to the host, and under XLA it would fail.
-        return targets_cpu()
-    # for_device places nothing, so an eager call that suits a CPU may yet run on a GPU.
-    on_cpu = targets_cpu() and (not scope.device or not tf.executing_eagerly() or _placed_on_cpu())
-    return on_cpu or cuda_kernels.are_trusted(trial)
+        return is_for_cpu
+    if is_for_cpu and scope.target and tf.executing_eagerly():
+        # for_device places nothing, so an eager call that suits a CPU may yet run on a GPU.
+        is_for_cpu = _placed_target() is CPU
+    return is_for_cpu or cuda_kernels.are_trusted(trial)
 
 
 class CudaKernels:

@@ -9,11 +9,16 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._runtime import batching, devices, library
-from tf_normops._runtime.private_api import eager_tensor_facts, is_taped, set_flag
+from tf_normops._runtime.private_api import eager_float_spec, is_taped, set_flag
 from tf_normops._runtime.trials import Trial
-from tf_normops._tensors import Gradients, Tensors, pull_back
+from tf_normops._tensors import pull_back
+from tf_normops._types import Gradients, Tensors
 
 OPS: dict[str, "Op"] = {}
+
+Attrs = dict[str, Any]
+# From an op's inputs, and its attributes as keywords, to its outputs.
+Kernel = Callable[..., Tensors]
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,12 @@ class Op:
         saves_gradients: Whether those are the gradients themselves. The op then has an attribute of
             this name, which is set only where a gradient is taken: eagerly if a tape records the
             call, and in a graph once the gradient is built. Its gradient op must work without them.
-        with_defaults: For an op whose callers may pass None for an input. From the inputs and the
-            attributes, it gives the kernel all its inputs. The stock form gets the None, and so
-            saves the ops for it.
+        call_kernel: For an op whose kernel needs more than its callers give. It gets the kernel,
+            and then all that the stock form gets but the target. It may fill in the inputs that are
+            None, or call the kernel on parts of the work.
         kernel_takes: From the inputs and the attributes, whether the kernel can do this call. By
             default it can do all.
+        depends_on_target: Whether the stock form takes the keyword `target`.
     """
 
     name: str
@@ -49,11 +55,12 @@ class Op:
     gradient: Callable[..., Any] | None = None
     batched_inputs: batching.Rule | None = None
     float_attrs: tuple[str, ...] = ()
-    gpu_trial: tuple[list[tuple[int, ...]], dict[str, Any]] | None = None
+    gpu_trial: tuple[list[tuple[int, ...]], Attrs] | None = None
     saved_outputs: int = 0
     saves_gradients: bool = False
-    with_defaults: Callable[..., Tensors] | None = None
+    call_kernel: Callable[..., Tensors] | None = None
     kernel_takes: Callable[..., bool] | None = None
+    depends_on_target: bool = False
 
     def __post_init__(self) -> None:
         OPS[self._type] = self
@@ -73,20 +80,27 @@ class Op:
         self,
         *inputs: tf.Tensor | None,
         name: str | None = None,
-        for_stock: dict[str, Any] | None = None,
+        options: Attrs | None = None,
         **attrs: Any,
     ) -> Tensors:
         """The outputs, from the kernel if it can run and every attribute is a constant.
 
-        `for_stock` holds keywords by which the stock form can save work. The kernel needs none.
+        `options` holds keywords for the stock form and `call_kernel` that are no attributes.
         """
         if not self._runs_by_kernel(inputs, attrs):
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
-                return self.stock(*inputs, **attrs, **(for_stock or {}))
-        given = self.with_defaults(*inputs, **attrs) if self.with_defaults else inputs
-        return self._kernel(*given, name=name, **attrs)
+                return self.stock_form(*inputs, **attrs, **(options or {}))
+        if self.call_kernel is None:
+            return self._kernel(*inputs, name=name, **attrs)
+        kernel = functools.partial(self._kernel, name=name)
+        return self.call_kernel(kernel, *inputs, **attrs, **(options or {}))
 
-    def _runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: dict[str, Any]) -> bool:
+    def stock_form(self, *inputs: tf.Tensor | None, **keywords: Any) -> Tensors:
+        if self.depends_on_target:
+            keywords["target"] = devices.current_target()
+        return self.stock(*inputs, **keywords)
+
+    def _runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: Attrs) -> bool:
         if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
             return False
         return self.kernel_takes is None or self.kernel_takes(*inputs, **attrs)
@@ -103,15 +117,18 @@ class Op:
 
     def eager_floats(self, value: object) -> tuple[tf.DType, tuple[int, ...]] | None:
         """The dtype and shape of a float tensor that the kernel would run on at once, or None."""
-        facts = eager_tensor_facts(value)
-        return facts if facts and self.kernel_can_run() else None
+        spec = eager_float_spec(value)
+        if spec and self.kernel_can_run():
+            return spec
+        return None
 
     @functools.cached_property
     def trial(self) -> Trial | None:
         if self.gpu_trial is None:
             return None
         shapes, attrs = self.gpu_trial
-        kernel, stock = (functools.partial(form, **attrs) for form in (self._kernel, self.stock))
+        kernel = functools.partial(self._kernel, **attrs)
+        stock = functools.partial(self.stock_form, **attrs)
         return Trial(self.name, shapes, kernel, stock)
 
     @property
@@ -123,14 +140,15 @@ class Op:
     def _raw_name(self) -> str:
         return "normops_" + re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", self.name).lower()
 
-    def attrs_of(self, op: tf.Operation) -> dict[str, Any]:
+    def attrs_of(self, op: tf.Operation) -> Attrs:
         """The attributes of a node, as the record's caller gives them."""
         stored = {name: op.get_attr(name) for name in self.attrs}
-        attrs = {name: v.decode() if isinstance(v, bytes) else v for name, v in stored.items()}
-        return attrs | {name: float(attrs[name]) for name in self.float_attrs}
+        texts = {name: value.decode() for name, value in stored.items() if isinstance(value, bytes)}
+        floats = {name: float(texts[name]) for name in self.float_attrs}
+        return stored | texts | floats
 
     def stock_form_of(self, op: tf.Operation) -> Callable[..., Tensors]:
-        return functools.partial(self.stock, **self.attrs_of(op))
+        return functools.partial(self.stock_form, **self.attrs_of(op))
 
     def _stock_gradient(self, op: tf.Operation, *gradients: tf.Tensor) -> Gradients:
         return pull_back(self.stock_form_of(op), op.inputs, gradients)
@@ -151,12 +169,13 @@ def gradient_op(
 
     def stock(*tensors: tf.Tensor, **attrs: Any) -> Tensors:
         keep = [attrs.pop(count) for count in counts]
-        function = functools.partial(forward.stock, **attrs)
+        function = functools.partial(forward.stock_form, **attrs)
         found = pull_back(function, tensors[:inputs], tensors[inputs:])
         gradients = [gradient for gradient in found if gradient is not None]
         return [gradient for i, gradient in enumerate(gradients) if not counts or keep[i]]
 
-    name, attrs = f"{forward.name.removesuffix('V2')}Grad", (*forward.attrs, *counts)
+    name = f"{forward.name.removesuffix('V2')}Grad"
+    attrs = (*forward.attrs, *counts)
     return Op(name, attrs, stock, None, batched_inputs, forward.float_attrs)
 
 

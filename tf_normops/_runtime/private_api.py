@@ -78,7 +78,10 @@ def keras_run() -> KerasRun | None:
             arguments = frame.f_locals
             model = arguments["self"]
             compiled = model._compile_metrics
-            metrics = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+            if compiled:
+                metrics = [compiled._user_metrics, compiled._user_weighted_metrics]
+            else:
+                metrics = []
             weights = [arguments.get(name) for name in ("sample_weight", "class_weight")]
             has_weights = any(weight is not None for weight in weights)
             return KerasRun(model, has_weights, keras.tree.flatten(metrics))
@@ -86,7 +89,7 @@ def keras_run() -> KerasRun | None:
 
 
 def enclosing_layers_inputs() -> Iterator[tf.Tensor]:
-    """Of each layer and model that is being called, after Keras has cast them."""
+    """The inputs of each layer and model that is being called, after Keras has cast them."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "__call__" and frame.f_globals.get("__name__") == _LAYER_MODULE:
             inputs = keras.tree.flatten([frame.f_locals["args"], frame.f_locals["kwargs"]])
@@ -94,7 +97,7 @@ def enclosing_layers_inputs() -> Iterator[tf.Tensor]:
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """Itself, and those inside it at any depth."""
+    """The layer, and those inside it at any depth."""
     return list(layer._flatten_layers())
 
 
@@ -143,7 +146,7 @@ def call_unchecked(function: tf.types.experimental.ConcreteFunction, inputs: lis
     return function._call_flat(inputs, function.captured_inputs)
 
 
-def eager_tensor_facts(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
+def eager_float_spec(value: Any) -> tuple[tf.DType, tuple[int, ...]] | None:
     """The dtype and shape of a float tensor that an op would run on at once, or else None."""
     if type(value) is EagerTensor and context._context.executing_eagerly():
         dtype = _FLOAT_DTYPES.get(value._datatype_enum())
@@ -190,9 +193,11 @@ def set_flag(op: tf.Operation, op_type: str, flag: str) -> None:
 
 
 def inherited_variable_creators() -> Sequence[Any]:
-    """Those that a strategy has handed to this replica's thread, outermost first."""
+    """The creators that a strategy has handed to this replica's thread, outermost first."""
     stack = getattr(threading.current_thread(), "_variable_creator_stack", None)
-    return [creator for _, creator in stack] if stack else ()
+    if stack:
+        return [creator for _, creator in stack]
+    return ()
 
 
 def device_scope_type() -> str | None:
@@ -200,7 +205,10 @@ def device_scope_type() -> str | None:
 
     A function that is being traced for tf.data counts as a scope of the CPU.
     """
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    if tf.executing_eagerly():
+        graph = None
+    else:
+        graph = tf.compat.v1.get_default_graph()
     while graph is not None:
         for scope in graph._device_function_stack.peek_objs():
             spec = scope.raw_string  # which holds a DeviceSpec, if the scope was given one
@@ -238,9 +246,11 @@ def foldable_choice(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
     return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)
 
 
-def opaque(tensor: tf.Tensor) -> tf.Tensor:
+def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """The same values, which XLA will neither fold as constants nor fuse with what uses them."""
-    return gen_xla_ops.xla_optimization_barrier([tensor])[0] if tracing_for_xla() else tensor
+    if tracing_for_xla():
+        return gen_xla_ops.xla_optimization_barrier([tensor])[0]
+    return tensor
 
 
 def whole_buffer(tensor: tf.Tensor) -> tf.Tensor:

@@ -23,13 +23,16 @@ def _source() -> str | None:
     origin = json.loads(next((item.read_text("direct_url.json") for item in found), None) or "{}")
     if vcs := origin.get("vcs_info"):
         return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return None if origin.get("url", ".whl").endswith(".whl") else str(origin["url"])
+    if origin.get("url", ".whl").endswith(".whl"):
+        return None
+    return str(origin["url"])
 
 
 def rebuild(needs: str = "g++") -> str:
     """A sentence that ends in a command."""
     if (_PACKAGE.parent / "configure.sh").exists():
-        place, command = "", _pip_install("--no-deps", "--editable", str(_PACKAGE.parent))
+        place = ""
+        command = _pip_install("--no-deps", "--editable", str(_PACKAGE.parent))
     else:
         source = _source()
         place = "" if source else " in a clone of tf_normops"

@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from tf_normops._runtime import trace_cache
 from tf_normops._runtime.private_api import inherited_variable_creators
+from tf_normops._runtime.targets import TARGETS, Target
 
 
 class Scope(NamedTuple):
     portable: bool = False
-    device: str | None = None
+    target: Target | None = None
 
     def __call__(self, next_creator: Callable[..., Any], **arguments: Any) -> Any:
         """A scope doubles as a variable creator that changes nothing.
@@ -93,7 +94,12 @@ def for_device(device: str) -> Iterator[None]:
     >>> any(op.type == "Normops>MiningLossV2" for op in graph.get_operations())  # a CPU kernel
     False
     """
-    if not isinstance(device, str) or device.upper() not in ("CPU", "GPU"):
+    if not isinstance(device, str) or device.upper() not in TARGETS:
         raise ValueError(f"for_device: device is {device!r}, but must be 'CPU' or 'GPU'")
-    with _changed_scope(device=device.upper()):
+    with for_target(TARGETS[device.upper()]):
         yield
+
+
+def for_target(target: Target) -> contextlib.AbstractContextManager[None]:
+    """`for_device` with any record, such as one whose limits are low enough for a small test."""
+    return _changed_scope(target=target)

@@ -17,7 +17,10 @@ def keep_traces_apart_by(extra_key: Callable[[], Hashable | None]) -> None:
     make_key = function_context.make_function_context
 
     def make_longer_key(*args: Any, **kwargs: Any) -> Any:
-        key, extra = make_key(*args, **kwargs), extra_key()
-        return key if extra is None else key._replace(context=(key.context, extra))
+        key = make_key(*args, **kwargs)
+        extra = extra_key()
+        if extra is None:
+            return key
+        return key._replace(context=(key.context, extra))
 
     function_context.make_function_context = make_longer_key

@@ -43,7 +43,8 @@ class SavedValues:
 
     def fetch(self, name: str) -> tf.Tensor:
         if self._save.announced:
-            names, self._save.announced = self._save.announced, []
+            names = self._save.announced
+            self._save.announced = []
             self._begin(names)
         return self._save.values.pop(name)
 
@@ -134,7 +135,8 @@ class _Restoration:
     def _receive(self, name: str, value: tf.Tensor) -> None:
         self._entries[name] = value
         if len(self._entries) == len(self.receivers):
-            entries, self._entries = self._entries, {}
+            entries = self._entries
+            self._entries = {}
             self._restore(entries)
 
 

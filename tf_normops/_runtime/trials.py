@@ -32,7 +32,9 @@ class Trial:
             except tf.errors.OpError as error:
                 return f"failed ({error.message})"
         error_size = np.abs(found - expected).max()
-        return None if error_size < 1e-3 else f"was off by {error_size:.1e}"
+        if error_size < 1e-3:
+            return None
+        return f"was off by {error_size:.1e}"
 
     def _results(self, form: Form, device: str) -> np.ndarray:
         """The first output and its gradients, in one array."""

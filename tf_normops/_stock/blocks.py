@@ -4,26 +4,34 @@ It uses only ops that ONNX and LiteRT have, and every shape in it is one that XL
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import tracing_for_xla
-from tf_normops._tensors import Tensors, ceil_div, most, size, with_shape
+from tf_normops._tensors import ceil_div, maximum, size, with_shape
+from tf_normops._types import Size, Tensors
+
+# A nest of tensors.
+State = TypeVar("State")
 
 
-def _only_if(needed: tf.Tensor, loop: Callable[[], Any], start: Any) -> Any:
+def _only_if(needed: tf.Tensor, loop: Callable[[], State], start: State) -> State:
     """ONNX Runtime copies all that a loop reads even if it runs no turn, so it is guarded."""
-    return tf.cond(needed, loop, lambda: start)
+    result: State = tf.cond(needed, loop, lambda: start)
+    return result
 
 
 def loop_if_needed(
-    condition: Callable[..., tf.Tensor], body: Callable[..., Any], start: Any
-) -> Any:
+    condition: Callable[[State, tf.Tensor], tf.Tensor],
+    body: Callable[[State, tf.Tensor], tuple[State, tf.Tensor]],
+    start: tuple[State, tf.Tensor],
+) -> State:
     """The last value of the first variable of a loop that often has nothing to do."""
 
-    def loop() -> Any:
-        return tf.while_loop(condition, body, start, parallel_iterations=1)[0]
+    def loop() -> State:
+        result: State = tf.while_loop(condition, body, start, parallel_iterations=1)[0]
+        return result
 
     return _only_if(condition(*start), loop, start[0])
 
@@ -31,9 +39,9 @@ def loop_if_needed(
 class Block(NamedTuple):
     """`rows` of `total` rows, from `first` on. Past the end, the last row is repeated."""
 
-    first: Any
-    rows: Any
-    total: Any
+    first: Size
+    rows: Size
+    total: Size
 
     def indices(self) -> tf.Tensor:
         return tf.minimum(self.first + tf.range(self.rows), self.total - 1)
@@ -41,13 +49,11 @@ class Block(NamedTuple):
     def take(self, tensor: tf.Tensor) -> tf.Tensor:
         if tf.is_tensor(self.first):
             return tf.gather(tensor, self.indices())
-        return (
-            tensor
-            if isinstance(self.rows, int) and self.rows == self.total
-            else tensor[: self.rows]
-        )
+        if isinstance(self.rows, int) and self.rows == self.total:
+            return tensor
+        return tensor[: self.rows]
 
-    def fill_repeats(self, values: tf.Tensor, filler: Any) -> tf.Tensor:
+    def fill_repeats(self, values: tf.Tensor, filler: float) -> tf.Tensor:
         """`values`, which has one for each row, with `filler` for the rows that are repeats."""
         if not tf.is_tensor(self.first):
             return values
@@ -56,16 +62,25 @@ class Block(NamedTuple):
 
 # From a block and the totals so far, to results with a row for each of its rows, and new totals.
 Step = Callable[[Block, Tensors], tuple[Tensors, Tensors]]
+# A stack of each result's blocks, and the totals.
+_State = tuple[Tensors, Tensors]
+
+
+def _shaped_like(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    """A loop's variables must keep their static shapes. A total may also be a TensorArray."""
+    if isinstance(new, tf.TensorArray):
+        return new
+    return with_shape(new, old.shape)
 
 
 def over_blocks(
-    step: Step, total: Any, most_rows: Any, differentiable: bool = False
+    step: Step, total: Size, max_rows: Size, differentiable: bool = False
 ) -> tuple[Tensors, Tensors]:
     """Runs `step` on equal blocks of `total` rows. Returns the joined results, and the totals.
 
     The first block is given no totals. XLA can take a gradient through it only if `differentiable`.
     """
-    blocks = most(ceil_div(total, most_rows), 1)
+    blocks = maximum(ceil_div(total, max_rows), 1)
     rows = ceil_div(total, blocks)
     # The first block is often the only one. It stays out of the loop, where XLA can fuse it with
     # its neighbours and other runtimes can prepare a matmul's constant operand.
@@ -73,34 +88,33 @@ def over_blocks(
     if isinstance(blocks, int) and blocks == 1:
         return results, totals
 
-    def next_block(state: tuple[Tensors, Tensors], index: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        results, totals = step(Block(index * rows, rows, total), state[1])
+    def next_block(state: _State, index: tf.Tensor) -> tuple[_State, tf.Tensor]:
+        stacks, totals = state
+        results, totals = step(Block(index * rows, rows, total), totals)
         stacks = [
             tf.tensor_scatter_nd_update(stack, index[None, None], result[None])
-            for stack, result in zip(state[0], results, strict=True)
+            for stack, result in zip(stacks, results, strict=True)
         ]
-        after = tf.nest.map_structure(
-            lambda new, old: with_shape(new, old.shape), (stacks, list(totals)), state
-        )
-        return after, index + 1
+        return tf.nest.map_structure(_shaped_like, (stacks, list(totals)), state), index + 1
 
-    stacks = [
+    stacks: Tensors = [
         tf.pad(tf.expand_dims(result, 0), [[0, blocks - 1]] + [[0, 0]] * result.shape.rank)
         for result in results
     ]
-    state = stacks, list(totals)
+    state: _State = stacks, list(totals)
 
-    def loop() -> Any:
+    def loop() -> _State:
         # With a condition that never changes, XLA knows the number of turns and need not wait for
         # the device. It drops a loop whose maximum is 0, but cannot differentiate one.
-        turns = most(blocks - 1, int(differentiable))
-        options = {"parallel_iterations": 1, "maximum_iterations": turns}
-        return tf.while_loop(
+        turns = maximum(blocks - 1, int(differentiable))
+        last: _State = tf.while_loop(
             lambda *_: needed if differentiable else True,
             next_block,
             (state, tf.constant(1)),
-            **options,
+            parallel_iterations=1,
+            maximum_iterations=turns,
         )[0]
+        return last
 
     needed = blocks > 1
     unguarded = isinstance(blocks, int) or tracing_for_xla()

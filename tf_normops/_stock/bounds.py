@@ -1,34 +1,34 @@
 """Lets the stock forms take a batch whose size depends on data, as after tf.boolean_mask.
 
-XLA keeps such a batch in a buffer as large as its *bound*, and cannot size blocks or loops by it.
-So a stock form works on the whole buffer, with rows that change nothing in the unused part, as the
-kernels do (cc/xla/lowering.cc). It then slices its results.
+XLA keeps such a batch in a buffer of the largest size that it may have, and cannot size blocks or
+loops by the batch itself. So a stock form works on the whole buffer, as the kernels do
+(cc/xla/lowering.cc). It fills the unused part with rows that change nothing, and drops their
+results.
 """
-
-from typing import Any
 
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import tracing_for_xla, unrecorded, whole_buffer, with_gradient
-from tf_normops._tensors import most, size, with_shape
+from tf_normops._tensors import maximum, size, with_shape
 
 
 def size_may_depend_on_data(tensor: tf.Tensor) -> bool:
     return tensor.shape[0] is None and tracing_for_xla()
 
 
-def at_bound(tensor: tf.Tensor, filler: Any = None) -> tf.Tensor:
-    """With `filler` in the unused rows. Without one, they may hold anything.
+def padded_to_max_size(tensor: tf.Tensor, filler: float | None = None) -> tf.Tensor:
+    """Under XLA, the whole buffer. Its unused rows hold `filler`, or else anything.
 
     An empty batch gets one such row, since XLA compiles even a loop that runs no turn, and refuses
     to pick or put rows in an empty tensor.
     """
     if tensor.shape[0] or not tracing_for_xla():
         return tensor
-    count, later_axes = size(tensor), tensor.shape.rank - 1
+    count = size(tensor)
+    later_axes = tensor.shape.rank - 1
     with unrecorded():
         whole = whole_buffer(tensor)
-        whole = tf.pad(whole, [[0, most(1 - size(whole), 0)]] + [[0, 0]] * later_axes)
+        whole = tf.pad(whole, [[0, maximum(1 - size(whole), 0)]] + [[0, 0]] * later_axes)
     if tensor.dtype.is_floating:
         (whole,) = with_gradient([whole], [tensor], lambda dwhole: [dwhole[:count]])
     if filler is None:
@@ -40,15 +40,17 @@ def at_bound(tensor: tf.Tensor, filler: Any = None) -> tf.Tensor:
 def as_many_as(results: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """The results of `rows` alone, without those of any rows that were added to them."""
     known = rows.shape[0] is not None and results.shape[0] == rows.shape[0]
-    return results if known else results[: size(rows)]
+    if known:
+        return results
+    return results[: size(rows)]
 
 
-def never_empty(tensor: tf.Tensor, filler: Any = 0) -> tf.Tensor:
-    """With one row of `filler` if it has none.
+def never_empty(tensor: tf.Tensor, filler: float = 0) -> tf.Tensor:
+    """The tensor, or one row of `filler` if it has no rows.
 
     TensorFlow has oneDNN fuse a matmul with its bias, and that ends the process on an empty matrix.
     """
     if tensor.shape[0]:
         return tensor
-    padding = [[0, most(1 - size(tensor), 0)]] + [[0, 0]] * (tensor.shape.rank - 1)
+    padding = [[0, maximum(1 - size(tensor), 0)]] + [[0, 0]] * (tensor.shape.rank - 1)
     return with_shape(tf.pad(tensor, padding, constant_values=filler), [None, *tensor.shape[1:]])

@@ -18,9 +18,10 @@ import tensorflow as tf
 
 from tf_normops._runtime.private_api import unrecorded, with_gradient
 from tf_normops._stock.metrics import DISTANCES
-from tf_normops._stock.near_pairs import mended, near_pulls
+from tf_normops._stock.near_pairs import near_pulls, with_exact_squares
 from tf_normops._stock.normalize import direction_and_length
-from tf_normops._tensors import Tensors, in_compute_type, int64, size, with_shape
+from tf_normops._tensors import in_compute_type, int64, size, with_shape
+from tf_normops._types import Tensors
 
 # So many differences take less time than the expansion's many small ops.
 _FEW_DIFFERENCES = 2**18
@@ -31,55 +32,72 @@ _STEPS = 2**10
 
 def distance_matrix(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
     """In the compute type, for points with equal batch axes."""
-    sides = [in_compute_type(side) for side in ([x] if x is y else [x, y])]
+    is_symmetric = x is y
+    x = in_compute_type(x)
+    y = x if is_symmetric else in_compute_type(y)
     from_squares = DISTANCES[metric].from_squares
     if not DISTANCES[metric].on_directions:
-        return from_squares(_pairwise_squares(sides[0], sides[-1]))
-    units, lengths = zip(*map(direction_and_length, sides), strict=True)
-    zero = (lengths[0] <= 0) | tf.expand_dims(lengths[-1][..., 0] <= 0, -2)
-    distances = from_squares(_pairwise_squares(units[0], units[-1]))
-    return tf.where(zero, tf.ones([], distances.dtype), distances)
+        return from_squares(_pairwise_squares(x, y))
+
+    x_unit, x_length = direction_and_length(x)
+    if is_symmetric:
+        y_unit = x_unit
+        y_length = x_length
+    else:
+        y_unit, y_length = direction_and_length(y)
+    has_a_zero = (x_length <= 0) | tf.expand_dims(y_length[..., 0] <= 0, -2)
+    distances = from_squares(_pairwise_squares(x_unit, y_unit))
+    return tf.where(has_a_zero, tf.ones([], distances.dtype), distances)
 
 
-def has_few_differences(x: tf.Tensor, y: tf.Tensor) -> bool:
-    count, others = x.shape.num_elements(), y.shape[-2] if y.shape.rank else None
-    return count is not None and others is not None and count * others <= _FEW_DIFFERENCES
+def has_few_differences(x: tf.Tensor, y: tf.Tensor, limit: int) -> bool:
+    """Whether all pairs together are known to have no more coordinates than this."""
+    coordinates = x.shape.num_elements()
+    if coordinates is None or not y.shape.rank or y.shape[-2] is None:
+        return False
+    return bool(coordinates * y.shape[-2] <= limit)
 
 
 def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    if has_few_differences(x, y):
+    if has_few_differences(x, y, _FEW_DIFFERENCES):
         differences = tf.math.squared_difference(tf.expand_dims(x, -2), tf.expand_dims(y, -3))
         return tf.reduce_sum(differences, -1)
     if x.shape.rank in (2, 3) and x.shape.rank == y.shape.rank:
         return _expanded(x, y, x is y)
+
     batch = tf.shape(x)[:-2]
-    stacks = [tf.concat([[tf.reduce_prod(batch)], tf.shape(side)[-2:]], 0) for side in (x, y)]
-    left, right = (
-        with_shape(tf.reshape(*pair), [None] * 3) for pair in zip((x, y), stacks, strict=True)
-    )
-    squares = _expanded(left, right, x is y)
+
+    def with_one_batch_axis(side: tf.Tensor) -> tf.Tensor:
+        shape = tf.concat([[tf.reduce_prod(batch)], tf.shape(side)[-2:]], 0)
+        return with_shape(tf.reshape(side, shape), [None] * 3)
+
+    squares = _expanded(with_one_batch_axis(x), with_one_batch_axis(y), x is y)
     squares = tf.reshape(squares, tf.concat([batch, tf.shape(squares)[1:]], 0))
-    return with_shape(squares, x.shape[:-1].concatenate(y.shape[-2:-1] if y.shape.rank else [None]))
+    columns = y.shape[-2] if y.shape.rank else None
+    return with_shape(squares, x.shape[:-1].concatenate([columns]))
 
 
 def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:
     with unrecorded():
         centre, step = _grid(x, y)
         left = _split(x, centre, step)
-        squares = _expansion(left, left if same else _split(y, centre, step))
-        near = to_mend = ~(squares > _threshold(left, step))  # a NaN is near, too
+        right = left if same else _split(y, centre, step)
+        squares = _expansion(left, right)
+        near = ~(squares > _threshold(left, step))  # a NaN is near, too
+        needs_differences = near
         if same:
             position = int64(tf.range(size(x, -2)))
             own = tf.equal(position[:, None], position)
             zero_or_nan = tf.reduce_sum(tf.math.squared_difference(x, x), -1, keepdims=True)
-            squares, to_mend = tf.where(own, zero_or_nan, squares), near & ~own
-        squares = mended(x, y, squares, to_mend)
+            squares = tf.where(own, zero_or_nan, squares)
+            needs_differences = near & ~own
+        squares = with_exact_squares(x, y, squares, needs_differences)
 
     def gradient(upstream: tf.Tensor) -> Tensors:
         weights = with_shape(tf.convert_to_tensor(upstream), near.shape)
         with unrecorded():
             far = _pulls(x - centre, y - centre, tf.where(near, tf.zeros([], x.dtype), weights))
-            pulls = near_pulls(x, y, weights, to_mend, *far)
+            pulls = near_pulls(x, y, weights, needs_differences, *far)
 
         def second_order(dx: tf.Tensor, dy: tf.Tensor) -> Tensors:
             dx, dy = map(tf.convert_to_tensor, (dx, dy))
@@ -102,16 +120,18 @@ def _finite(values: tf.Tensor) -> tf.Tensor:
 
 
 def _grid(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Its centre and its step. The centre is on it, so that whole numbers stay exact."""
-    sides = [tf.stop_gradient(side) for side in ([x] if x is y else [x, y])]
+    """The grid's centre and step. The centre is a grid point, so whole numbers stay exact."""
+    sides = [tf.stop_gradient(x)]
+    if y is not x:
+        sides.append(tf.stop_gradient(y))
     count = tf.cast(tf.maximum(size(y, -2), 1), y.dtype)
     mean = tf.reduce_sum(_finite(sides[-1]), -2, keepdims=True) / count
     lengths = tf.concat([_finite(_lengths(side - mean)) for side in sides], -2)
-    least_step = tf.reduce_max(lengths, -2, keepdims=True) / _STEPS
+    min_step = tf.reduce_max(lengths, -2, keepdims=True) / _STEPS
     # From a table, since not every runtime's `pow` is exact.
     reach = np.finfo(x.dtype.as_numpy_dtype).maxexp // 2
     powers = tf.constant(np.ldexp(1.0, np.arange(1 - reach, reach)), x.dtype)
-    step = tf.reduce_min(tf.where(powers >= least_step, powers, math.inf), -1, keepdims=True)
+    step = tf.reduce_min(tf.where(powers >= min_step, powers, math.inf), -1, keepdims=True)
     return tf.stop_gradient(_finite(tf.round(mean / step) * step)), tf.stop_gradient(step)
 
 
@@ -127,8 +147,9 @@ def _split(points: tf.Tensor, centre: tf.Tensor, step: tf.Tensor) -> _Parts:
     whole = points - centre
     coarse = tf.stop_gradient(tf.round(whole * (1 / step)) * step)
     fine = whole - coarse
-    squares = coarse * coarse, fine * (whole + coarse)
-    return _Parts(whole, coarse, fine, *(tf.reduce_sum(t, -1, keepdims=True) for t in squares))
+    coarse_square = tf.reduce_sum(coarse * coarse, -1, keepdims=True)
+    rest_of_square = tf.reduce_sum(fine * (whole + coarse), -1, keepdims=True)
+    return _Parts(whole, coarse, fine, coarse_square, rest_of_square)
 
 
 def _expansion(x: _Parts, y: _Parts) -> tf.Tensor:
@@ -155,12 +176,10 @@ def _threshold(x: _Parts, step: tf.Tensor) -> tf.Tensor:
 
 
 def _pulls(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> Tensors:
-    """On both sides."""
-    return [
-        tf.reduce_sum(weights, -1, keepdims=True) * x - weights @ y,
-        tf.expand_dims(tf.reduce_sum(weights, -2), -1) * y
-        - tf.matmul(weights, x, transpose_a=True),
-    ]
+    """For each point of x, and then of y, the weighted sum of its differences from the others."""
+    x_totals = tf.reduce_sum(weights, -1, keepdims=True)
+    y_totals = tf.expand_dims(tf.reduce_sum(weights, -2), -1)
+    return [x_totals * x - weights @ y, y_totals * y - tf.matmul(weights, x, transpose_a=True)]
 
 
 def _products_of_differences(a: tf.Tensor, b: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

@@ -5,15 +5,17 @@ The estimates of the others become -inf before a shortlist is picked, so no filt
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import opaque, tracing_for_xla
-from tf_normops._tensors import int64, most, size, with_shape
+from tf_normops._runtime.private_api import optimization_barrier, tracing_for_xla
+from tf_normops._tensors import int64, maximum, size, with_shape
+from tf_normops._types import Size
 
 # Up to so many ids for each query, every key is compared with each. XLA does that in one pass.
-_FEW_IDS, _FEW_IDS_UNDER_XLA = 4, 32
+_FEW_IDS = 4
+_FEW_IDS_UNDER_XLA = 32
 
 
 class Queries(NamedTuple):
@@ -29,7 +31,7 @@ class Queries(NamedTuple):
         return Queries(*(None if part is None else rows(part) for part in self))
 
     def with_unfiltered_rows(self, count: int) -> "Queries":
-        """So many more at the end. In each part, -1 rules no key out."""
+        """With `count` more rows at the end. They hold -1, which rules no key out."""
 
         def padded(part: tf.Tensor) -> tf.Tensor:
             padding = [[0, count]] + [[0, 0]] * (part.shape.rank - 1)
@@ -38,7 +40,7 @@ class Queries(NamedTuple):
         return self.take(padded)
 
 
-class KeyFacts(NamedTuple):
+class KeyMetadata(NamedTuple):
     """What a filter knows of the keys. Only the first `count` are searched."""
 
     count: tf.Tensor
@@ -47,15 +49,17 @@ class KeyFacts(NamedTuple):
     attributes: tf.Tensor | None = None
 
 
-def positions(count: Any) -> tf.Tensor:
+def positions(count: Size) -> tf.Tensor:
     """tf.range in int64. XLA would store that in its program, so that the program would grow."""
     if not tracing_for_xla():
         return tf.range(int64(count))
-    return int64(tf.cumsum(opaque(tf.ones([count], tf.int32)), exclusive=True))
+    return int64(tf.cumsum(optimization_barrier(tf.ones([count], tf.int32)), exclusive=True))
 
 
 class Filter:
-    """Among so many `rows` of keys. `given` may have one `exclude` or `where` for all queries.
+    """The filters of a call, for so many `rows` of keys.
+
+    `given` may have a single row of `exclude` or `where`, which all queries then share.
 
     Attributes:
         present: For each row, whether it holds a key.
@@ -64,20 +68,26 @@ class Filter:
         excludes_many: Whether a query may exclude more than a few ids.
     """
 
-    def __init__(self, rows: Any, facts: KeyFacts, given: Queries, ragged: tf.Tensor) -> None:
-        self._rows, self._ids, self._attributes = rows, facts.ids, facts.attributes
-        self.present = positions(rows) < facts.count
-        if facts.valid is not None:
-            self.present &= facts.valid
+    def __init__(
+        self, rows: Size, metadata: KeyMetadata, given: Queries, ragged: tf.Tensor
+    ) -> None:
+        self._rows = rows
+        self._ids = metadata.ids
+        self._attributes = metadata.attributes
+        self.present = positions(rows) < metadata.count
+        if metadata.valid is not None:
+            self.present &= metadata.valid
         self.eligible = self.present
         self.excludes_many = given.spans is not None or not _are_few(given.exclude)
         # Many ids are turned into indices: each into that of the first key that has it.
-        self._ragged, self._firsts = ragged, None
-        if facts.ids is not None and self.excludes_many:
-            self._firsts, (exclude, self._ragged) = _first_keys(
-                facts.ids, self.eligible, [given.exclude, ragged]
-            )
-            given, self._ids = given._replace(exclude=exclude), None
+        self._ragged = ragged
+        self._firsts = None
+        if metadata.ids is not None and self.excludes_many:
+            excluded = [given.exclude, ragged]
+            self._firsts, excluded = _first_keys(metadata.ids, self.eligible, excluded)
+            exclude, self._ragged = excluded
+            given = given._replace(exclude=exclude)
+            self._ids = None
 
         shared = {
             name: part
@@ -95,7 +105,7 @@ class Filter:
     def _allowed(self, query: Queries) -> tf.Tensor:
         return self.apply(tf.zeros([1, self._rows]), query)[0] > -math.inf
 
-    def apply(self, estimates: tf.Tensor, queries: Queries, first_key: Any = 0) -> tf.Tensor:
+    def apply(self, estimates: tf.Tensor, queries: Queries, first_key: Size = 0) -> tf.Tensor:
         """-inf wherever a query's own filters rule a key out. The columns may run past the keys."""
 
         def of_keys(column: tf.Tensor) -> tf.Tensor:
@@ -115,7 +125,8 @@ class Filter:
         if queries.exclude is not None and self._ids is not None:
             excluded = tf.expand_dims(tf.transpose(queries.exclude), 2)
             return ruled_out(tf.equal(excluded, of_keys(self._ids)))
-        height, width = size(estimates), size(estimates, 1)
+        height = size(estimates)
+        width = size(estimates, 1)
         for rows, keys in self._excluded_pairs(queries):
             if self._firsts is None:
                 columns = keys - int64(first_key)
@@ -133,14 +144,18 @@ class Filter:
         if queries.spans is not None:
             yield _pairs_in_spans(self._ragged, queries.spans)
 
-    def most_queries(self, elements: int) -> Any:
-        """How many `apply` can take in tensors of this size, however few keys it is given."""
-        return elements if self._firsts is None else most(elements // self._rows, 1)
+    def max_queries(self, elements: int) -> Size:
+        """The most queries for which `apply` makes no tensor with more `elements`."""
+        if self._firsts is None:
+            return elements
+        return maximum(elements // self._rows, 1)
 
 
 def _are_few(exclude: tf.Tensor | None) -> bool:
-    width = 0 if exclude is None else exclude.shape[1]
-    return width is not None and width <= (_FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS)
+    if exclude is None:
+        return True
+    limit = _FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS
+    return exclude.shape[1] is not None and exclude.shape[1] <= limit
 
 
 def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -151,7 +166,10 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
     """
     begins, ends = tf.unstack(spans, 2, 1)
     listed_ends = tf.cumsum(ends - begins)  # with the spans laid end to end
-    count = size(ragged) if tracing_for_xla() else tf.cast(listed_ends[-1], tf.int32)
+    if tracing_for_xla():
+        count = size(ragged)
+    else:
+        count = tf.cast(listed_ends[-1], tf.int32)
     boundaries = tf.math.unsorted_segment_sum(
         tf.ones_like(listed_ends),
         tf.clip_by_value(listed_ends, 0, int64(count)),
@@ -166,8 +184,9 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
     return rows, values
 
 
-def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Tensor:
-    """Among zeros. Of values that share a place, a runtime may keep any one, or their sum.
+def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Size]) -> tf.Tensor:
+    """Zeros with these values put in. Of values that share a place,
+    a runtime may keep any one, or their sum.
 
     tf.scatter_nd would do, but tf.vectorized_map cannot batch it.
     """
@@ -175,10 +194,11 @@ def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Any]) -> tf.Ten
 
 
 def _penalties(
-    rows: tf.Tensor, columns: tf.Tensor, height: Any, width: Any, dtype: tf.DType
+    rows: tf.Tensor, columns: tf.Tensor, height: Size, width: Size, dtype: tf.DType
 ) -> tf.Tensor:
     """A matrix with -inf at these places and 0 elsewhere, and a last row for the places outside."""
-    tall, wide = int64(height), int64(width)
+    tall = int64(height)
+    wide = int64(width)
     inside = ((rows >= 0) & (rows < tall)) & ((columns >= 0) & (columns < wide))
     places = tf.reshape(tf.where(inside, rows * wide + columns, tall * wide), [-1, 1])
     # On a CPU, this takes a tenth of the time of a scatter.
@@ -193,14 +213,15 @@ def _penalties(
 
 
 def _first_keys(
-    ids: tf.Tensor, eligible: tf.Tensor, others: list[Any]
-) -> tuple[tf.Tensor, list[Any]]:
+    ids: tf.Tensor, eligible: tf.Tensor, others: list[tf.Tensor | None]
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """For each of the keys' `ids`, and each in the `others`, the first key that has that id.
 
     Where there is none, it is no key's index. Keys that are not `eligible` may be passed over.
     """
     parts = [ids, *(tf.reshape(part, [-1]) for part in others if part is not None)]
-    together, keys = tf.concat(parts, 0), positions(size(ids))
+    together = tf.concat(parts, 0)
+    keys = positions(size(ids))
     # Ids that are distinct and about consecutive each get a slot of their own in a small table.
     slots = 4 * size(ids) + 1
     places = tf.maximum(together, 0) % int64(slots)
@@ -214,12 +235,14 @@ def _first_keys(
     has_collisions = tf.reduce_any(eligible & tf.not_equal(found[: size(ids)], keys))
     firsts = tf.cond(has_collisions, lambda: _firsts_by_sorting(together), by_table)
     # They are cut apart by slices, since a GPU splits no int64.
-    of_others, first = [], size(ids)
+    of_others = []
+    first = size(ids)
     for part in others:
         if part is not None:
             count = tf.size(part)
             own = tf.reshape(firsts[first : first + count], tf.shape(part))
-            part, first = with_shape(own, part.shape), first + count
+            part = with_shape(own, part.shape)
+            first = first + count
         of_others.append(part)
     return tf.maximum(firsts[: size(ids)], 0), of_others
 

@@ -5,21 +5,22 @@ Their sum would round the total away beside a large peak, and the gradient needs
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.devices import targets_cpu
-from tf_normops._runtime.private_api import opaque, tracing_for_xla, unrecorded, with_gradient
+from tf_normops._runtime.private_api import (
+    optimization_barrier,
+    tracing_for_xla,
+    unrecorded,
+    with_gradient,
+)
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import Block, over_blocks
-from tf_normops._stock.bounds import as_many_as, at_bound
-from tf_normops._tensors import Tensors, most, size, with_shape
+from tf_normops._stock.bounds import as_many_as, padded_to_max_size
+from tf_normops._tensors import maximum, size, with_shape
+from tf_normops._types import Tensors
 
-# The logits of a block; more only where y itself is larger than that. A CPU wants them in its
-# cache. A GPU wants few launches, and three blocks of this size fit in a gigabyte.
-_BLOCK_LOGITS = {"CPU": 2**22, "GPU": 2**26}
-# Up to so many logits, all of them are simply kept for the gradient.
-_FEW_LOGITS = 2**22
 # The exponential of a logit up to this size fits float32, and so does a sum of 2^31 of those.
 _LARGEST_WITHOUT_PEAK = 65
 
@@ -35,18 +36,18 @@ class Pairs(NamedTuple):
     row_mask: tf.Tensor | None  # the rows that are in the columns' sums; None for no such sums
 
 
-class Hints(NamedTuple):
+class LogitSpec(NamedTuple):
     """What a loss knows of its logits, by which a large call saves passes over them."""
 
     matmul_dtype: tf.DType | None = None  # a 16-bit type that points and logits may be rounded to
     largest_logit: float = math.inf  # in size, with its bias, unless that is -inf
 
 
-NO_HINTS = Hints()
+UNKNOWN_LOGITS = LogitSpec()
 
 
 def _peak(logits: tf.Tensor, axis: int) -> tf.Tensor:
-    """It is finite even where all logits are -inf, so that subtracting it makes no NaN."""
+    """The largest logit, but finite where all are -inf, so that subtracting it makes no NaN."""
     return tf.stop_gradient(tf.maximum(tf.reduce_max(logits, axis), logits.dtype.min))
 
 
@@ -65,7 +66,7 @@ def _log(peak: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
 
 
 def safe_logsumexp(logits: tf.Tensor, axis: int) -> tf.Tensor:
-    """Unlike TensorFlow's, its gradient is 0 and not NaN where all logits are -inf."""
+    """tf.reduce_logsumexp, with a gradient of 0 and not NaN where all logits are -inf."""
     return _log(*_peak_and_total(logits, axis))
 
 
@@ -78,32 +79,37 @@ def _logits(x: tf.Tensor, y: tf.Tensor, x_ids: tf.Tensor, pairs: Pairs) -> tf.Te
     return _masked(products, tf.not_equal(tf.expand_dims(x_ids, 1), pairs.y_ids))
 
 
-def logsumexps(pairs: Pairs, hints: Hints) -> Tensors:
-    """That of each row, and that of each column. The second is empty without a row mask."""
-    rows, columns = pairs.x.shape[0], pairs.y.shape[0]
-    known = rows is not None and columns is not None
-    if not known or rows * columns > _FEW_LOGITS:
-        by_row, by_column = _InBlocks(_padded(pairs), hints).results()
-        by_column = by_column if pairs.row_mask is None else as_many_as(by_column, pairs.y)
+def logsumexps(pairs: Pairs, spec: LogitSpec, target: Target) -> Tensors:
+    """The logsumexp of each row, and of each column. The second is empty without a row mask."""
+    rows = pairs.x.shape[0]
+    columns = pairs.y.shape[0]
+    if rows is None or columns is None or rows * columns > target.max_kept_logits:
+        by_row, by_column = _InBlocks(_padded(pairs, target), spec, target).results()
+        if pairs.row_mask is not None:
+            by_column = as_many_as(by_column, pairs.y)
         return [as_many_as(by_row, pairs.x), by_column]
-    logits, by_column = _logits(pairs.x, pairs.y, pairs.x_ids, pairs), tf.zeros([0], pairs.x.dtype)
+
+    logits = _logits(pairs.x, pairs.y, pairs.x_ids, pairs)
+    by_column = tf.zeros([0], pairs.x.dtype)
     if pairs.row_mask is not None:
         by_column = safe_logsumexp(_masked(logits, pairs.row_mask[:, None]), 0)
     return [safe_logsumexp(logits + pairs.bias, 1), by_column]
 
 
-def _padded(pairs: Pairs) -> Pairs:
-    """With the rows that XLA wants added. They are in no sum whose result is kept."""
-    fillers = Pairs(x=0, y=0, bias=-math.inf, x_ids=None, y_ids=None, row_mask=False)
-    parts: list[Any] = [
-        None if part is None else at_bound(part, filler)
-        for part, filler in zip(pairs, fillers, strict=True)
-    ]
-    pairs = Pairs(*parts)
-    # A GPU's matmuls tile a multiple of 256. Padding here is merged with whatever makes y, where
-    # XLA's own would copy y and the logits. y itself is padded later, so that its gradient is not.
-    missing = -(pairs.y.shape[0] or 0) % 256
-    if missing % 64 == 0 or targets_cpu() or not tracing_for_xla():
+def _padded(pairs: Pairs, target: Target) -> Pairs:
+    """Adds the rows that XLA needs. They take part in no sum whose result is kept."""
+    pairs = Pairs(
+        x=padded_to_max_size(pairs.x, 0),
+        y=padded_to_max_size(pairs.y, 0),
+        bias=padded_to_max_size(pairs.bias, -math.inf),
+        x_ids=padded_to_max_size(pairs.x_ids),
+        y_ids=padded_to_max_size(pairs.y_ids),
+        row_mask=None if pairs.row_mask is None else padded_to_max_size(pairs.row_mask, False),
+    )
+    # The columns are padded to whole tiles here, because XLA's own padding would copy y and the
+    # logits. y itself is padded later, so that its gradient is not.
+    missing = -(pairs.y.shape[0] or 0) % target.matmul_tile
+    if missing % 64 == 0 or not tracing_for_xla():
         return pairs
     return pairs._replace(
         bias=tf.pad(pairs.bias, [[0, missing]], constant_values=-math.inf),
@@ -114,30 +120,36 @@ def _padded(pairs: Pairs) -> Pairs:
 class _InBlocks:
     """Keeps no logits, and computes them again for the gradient."""
 
-    def __init__(self, pairs: Pairs, hints: Hints) -> None:
+    def __init__(self, pairs: Pairs, spec: LogitSpec, target: Target) -> None:
         # XLA would otherwise store constant ids in its program once for each use.
-        self._pairs = pairs._replace(x_ids=opaque(pairs.x_ids), y_ids=opaque(pairs.y_ids))
+        self._pairs = pairs._replace(
+            x_ids=optimization_barrier(pairs.x_ids), y_ids=optimization_barrier(pairs.y_ids)
+        )
         self._dtype = pairs.x.dtype
-        self._matmul_dtype = hints.matmul_dtype or self._dtype
-        self._needs_peaks = hints.largest_logit > _LARGEST_WITHOUT_PEAK
-        budget = _BLOCK_LOGITS["CPU" if targets_cpu() else "GPU"]
-        self._block_rows = most(budget // most(size(pairs.y), 1), most(size(pairs.y, 1), 1))
+        self._matmul_dtype = spec.matmul_dtype or self._dtype
+        self._needs_peaks = spec.largest_logit > _LARGEST_WITHOUT_PEAK
+        # A block may have more logits than the target asks for where y itself is larger than that.
+        rows_in_budget = target.block_logits // maximum(size(pairs.y), 1)
+        self._block_rows = maximum(rows_in_budget, maximum(size(pairs.y, 1), 1))
         with unrecorded():
             sums = self._sums()
         # Each is for the rows, and then for the columns if there is a row mask.
-        self._peaks, self._totals = [tf.stop_gradient(peak) for peak in sums[::2]], sums[1::2]
+        self._peaks = [tf.stop_gradient(peak) for peak in sums[::2]]
+        self._totals = sums[1::2]
 
     def results(self) -> Tensors:
         """The peaks count as constants, so only the totals need a gradient."""
         pairs = self._pairs
         totals = with_gradient(self._totals, [pairs.x, pairs.y, pairs.bias], self._gradient)
         logs = [_log(peak, total) for peak, total in zip(self._peaks, totals, strict=True)]
-        return logs if pairs.row_mask is not None else [*logs, tf.zeros([0], self._dtype)]
+        if pairs.row_mask is not None:
+            return logs
+        return [*logs, tf.zeros([0], self._dtype)]
 
     def _operands(self) -> Tensors:
         x, y, bias = self._pairs[:3]
-        if missing := (bias.shape[0] or 0) - (y.shape[0] or bias.shape[0] or 0):
-            y = tf.pad(y, [[0, missing], [0, 0]])
+        if y.shape[0] and bias.shape[0] and y.shape[0] < bias.shape[0]:
+            y = tf.pad(y, [[0, bias.shape[0] - y.shape[0]], [0, 0]])
         return [tf.cast(side, self._matmul_dtype) for side in (x, y)]
 
     def _in_columns(self, logits: tf.Tensor, block: Block) -> tf.Tensor:
@@ -154,7 +166,8 @@ class _InBlocks:
 
     def _sums(self) -> Tensors:
         """The rows' peaks and totals, and then the columns'."""
-        pairs, (x, y) = self._pairs, self._operands()
+        pairs = self._pairs
+        x, y = self._operands()
 
         def step(block: Block, columns: Tensors) -> tuple[Tensors, Tensors]:
             logits = _logits(block.take(x), y, block.take(pairs.x_ids), pairs)
@@ -165,11 +178,12 @@ class _InBlocks:
         rows, columns = over_blocks(step, size(x), self._block_rows)
         return [*(with_shape(part, x.shape[:1]) for part in rows), *columns]
 
-    def _gradient(self, *upstream: Any) -> Tensors:
+    def _gradient(self, *upstream: tf.Tensor) -> Tensors:
         """A logit's gradient is exp(logit - peak) times that of its total."""
-        pairs, (x, y) = self._pairs, self._operands()
-        # XLA compares the ids again, and would otherwise keep the mask that it has made of them.
-        pairs = pairs._replace(x_ids=opaque(pairs.x_ids + 1), y_ids=pairs.y_ids + 1)
+        pairs = self._pairs
+        x, y = self._operands()
+        # Shifted ids make XLA compare them again. It would otherwise keep the forward pass's mask.
+        pairs = pairs._replace(x_ids=optimization_barrier(pairs.x_ids + 1), y_ids=pairs.y_ids + 1)
         dtotals = [with_shape(tf.convert_to_tensor(item), [None]) for item in upstream]
         unit = self._gradient_unit(dtotals)
         if unit is not None:
@@ -185,8 +199,10 @@ class _InBlocks:
             if pairs.row_mask is not None:
                 weights += tf.exp(self._in_columns(logits, block) - self._peaks[1]) * dtotals[1]
             weights = tf.cast(weights, self._matmul_dtype)
-            dx, dy = weights @ y, tf.matmul(weights, rows, transpose_a=True)
-            dy = dy if y.shape[0] == pairs.y.shape[0] else dy[: pairs.y.shape[0]]
+            dx = weights @ y
+            dy = tf.matmul(weights, rows, transpose_a=True)
+            if y.shape[0] != pairs.y.shape[0]:
+                dy = dy[: pairs.y.shape[0]]
             sums = [tf.cast(dy, self._dtype), dbias]
             if before:
                 sums = [old + new for old, new in zip(before, sums, strict=True)]
@@ -194,7 +210,9 @@ class _InBlocks:
 
         (dx,), sums = over_blocks(step, size(x), self._block_rows, differentiable=True)
         gradients = [with_shape(dx, x.shape), *sums]
-        return gradients if unit is None else [gradient * unit for gradient in gradients]
+        if unit is None:
+            return gradients
+        return [gradient * unit for gradient in gradients]
 
     def _gradient_unit(self, dtotals: Tensors) -> tf.Tensor | None:
         """In float16 the weights of a mean would underflow, so they are taken in this unit.
@@ -210,9 +228,11 @@ class _InBlocks:
         return tf.stop_gradient(tf.maximum(weight * largest / 2**15, 1e-30))
 
 
-def _merged(one: Tensors, other: Tensors) -> Tensors:
+def _merged(old: Tensors, new: Tensors) -> Tensors:
     """The peak and the total of two parts of a sum. The first may not exist yet."""
-    if not one:
-        return other
-    peak = tf.maximum(one[0], other[0])
-    return [peak, one[1] * tf.exp(one[0] - peak) + other[1] * tf.exp(other[0] - peak)]
+    if not old:
+        return new
+    old_peak, old_total = old
+    new_peak, new_total = new
+    peak = tf.maximum(old_peak, new_peak)
+    return [peak, old_total * tf.exp(old_peak - peak) + new_total * tf.exp(new_peak - peak)]

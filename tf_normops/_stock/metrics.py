@@ -11,7 +11,8 @@ from tf_normops._tensors import in_compute_type
 
 def root(squares: tf.Tensor) -> tf.Tensor:
     """The square root, with every derivative 0 at 0."""
-    zero, dtype = squares <= 0, squares.dtype
+    zero = squares <= 0
+    dtype = squares.dtype
     return tf.where(zero, tf.zeros([], dtype), tf.sqrt(tf.where(zero, tf.ones([], dtype), squares)))
 
 
@@ -35,7 +36,8 @@ SEARCH_METRICS = (*DISTANCES, "dot")
 
 def between_rows(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
     """Any of SEARCH_METRICS along the last axis, in the compute type. The other axes broadcast."""
-    x, y = in_compute_type(x), in_compute_type(y)
+    x = in_compute_type(x)
+    y = in_compute_type(y)
     if metric == "dot":
         return tf.reduce_sum(x * y, -1)
     from_squares = DISTANCES[metric].from_squares

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._stock.bounds import at_bound
+from tf_normops._stock.bounds import padded_to_max_size
 from tf_normops._stock.semihard import semihard_slopes
-from tf_normops._tensors import Tensors, in_compute_type, int64
+from tf_normops._tensors import in_compute_type, int64
+from tf_normops._types import Tensors
 
 # From points in the compute type to the matrix of their distances.
 Measure = Callable[[tf.Tensor], tf.Tensor]
@@ -43,8 +44,8 @@ def _hardest_gaps(pairs: _Pairs) -> tf.Tensor:
 def _lifted(pairs: _Pairs) -> tuple[tf.Tensor, tf.Tensor]:
     distances = pairs.distances
     exponents = tf.where(pairs.negative, -distances, distances.dtype.min)
-    crowding = pairs.margin + tf.reduce_logsumexp(exponents, 1)
-    both = crowding + tf.nn.softplus(crowding[:, None] - crowding)  # log(exp(a) + exp(b))
+    log_sums = pairs.margin + tf.reduce_logsumexp(exponents, 1)
+    both = log_sums + tf.nn.softplus(log_sums[:, None] - log_sums)  # log(exp(a) + exp(b))
     excess = tf.nn.relu(tf.where(pairs.positive, distances + both, 0))
     return tf.reduce_sum(tf.square(excess), 1), 2 * pairs.positive_pairs
 
@@ -57,9 +58,15 @@ _RULES: dict[str, Callable[[_Pairs], tuple[tf.Tensor, tf.Tensor]]] = {
 }
 
 
-def batch_at_bound(embeddings: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> Tensors:
+def batch_padded_to_max_size(
+    embeddings: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
+) -> Tensors:
     """The added samples have weight 0, and so are absent."""
-    return at_bound(embeddings), at_bound(labels), at_bound(weights, 0)
+    return (
+        padded_to_max_size(embeddings),
+        padded_to_max_size(labels),
+        padded_to_max_size(weights, 0),
+    )
 
 
 def mine_matrix(
@@ -70,22 +77,24 @@ def mine_matrix(
     rule: str,
     measure: Measure,
 ) -> tf.Tensor:
-    embeddings, labels, weights = batch_at_bound(embeddings, labels, weights)
-    dtype, present = weights.dtype, tf.not_equal(weights, 0)
-    # An absent sample may hold anything, and must not spoil the others' gradients.
+    embeddings, labels, weights = batch_padded_to_max_size(embeddings, labels, weights)
+    dtype = weights.dtype
+    present = tf.not_equal(weights, 0)
+    # An absent sample may hold anything, even NaN, which must not reach the others' gradients.
     distances = measure(tf.where(present[:, None], in_compute_type(embeddings), tf.ones([], dtype)))
     same = tf.equal(labels[:, None], labels)
     # The reshape keeps sizes that are known only at run time from broadcasting silently.
     distances = tf.reshape(tf.cast(distances, dtype), tf.shape(same))
     position = int64(tf.range(tf.size(labels)))
     positive = same & tf.not_equal(position[:, None], position) & present[:, None] & present
-    anchors, positive_pairs = tf.math.count_nonzero(present), tf.math.count_nonzero(positive)
+    anchors = tf.math.count_nonzero(present)
+    positive_pairs = tf.math.count_nonzero(positive)
     pairs = _Pairs(distances, positive, ~same & present, margin, anchors, positive_pairs)
 
     terms, count = _RULES[rule](pairs)
     has_triplets = (positive_pairs > 0) & (positive_pairs < anchors * (anchors - 1))
     total = tf.reduce_sum(weights * tf.where(present & has_triplets, terms, 0))
     # Mining passes over a NaN, which must still show.
-    spoiled = tf.reduce_any(tf.reduce_any(tf.math.is_nan(distances) & present, 1) & present)
-    nan_or_zero = tf.where(spoiled, tf.constant(math.nan, dtype), 0)
+    has_nan = tf.reduce_any(tf.reduce_any(tf.math.is_nan(distances) & present, 1) & present)
+    nan_or_zero = tf.where(has_nan, tf.constant(math.nan, dtype), 0)
     return total / tf.cast(tf.maximum(count, 1), dtype) + nan_or_zero

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_normops._stock.blocks import loop_if_needed
-from tf_normops._tensors import Tensors, least, most, size, with_shape
+from tf_normops._tensors import maximum, minimum, size, with_shape
+from tf_normops._types import Tensors
 
 # Entries of the mask that a round looks through. It takes about as many differences.
 _ROUND = 2**18
@@ -49,12 +50,13 @@ def _in_rounds(
     update: Callable[[_Round, Tensors], Tensors],
     start: Tensors,
 ) -> Tensors:
-    set_rows, width = most(size(x, -2), 1), size(mask, -1)
+    set_rows = maximum(size(x, -2), 1)
+    width = size(mask, -1)
     x, y, mask = map(_matrix, (x, y, mask))
-    pairs = least(width // most(size(x, 1), 1) + 1, width)
-    height = least(_ROUND // most(pairs * size(x, 1), most(width, 1)) + 1, size(x))
+    pairs = minimum(width // maximum(size(x, 1), 1) + 1, width)
+    height = minimum(_ROUND // maximum(pairs * size(x, 1), maximum(width, 1)) + 1, size(x))
     # XLA compiles even a round that never runs, and refuses to put rows into an empty tensor.
-    height *= least(least(size(x, 1), width), 1)
+    height *= minimum(minimum(size(x, 1), width), 1)
 
     # A row's cursor is the first column that it has not been through.
     def one_round(totals: Tensors, cursors: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
@@ -74,7 +76,8 @@ def _in_rounds(
         return tf.reduce_sum(tf.cast(cursors < width, tf.int32)) > 0
 
     cursors = tf.where(tf.reduce_any(mask, 1) & (height > 0), 0, width)
-    ends = loop_if_needed(any_left, one_round, (list(map(_matrix, start)), cursors))
+    matrices: Tensors = [_matrix(stack) for stack in start]
+    ends = loop_if_needed(any_left, one_round, (matrices, cursors))
     return [_shaped_like(*pair) for pair in zip(ends, start, strict=True)]
 
 
@@ -97,7 +100,9 @@ def _as_a_graph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_as_a_graph
-def mended(x: tf.Tensor, y: tf.Tensor, squares: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+def with_exact_squares(
+    x: tf.Tensor, y: tf.Tensor, squares: tf.Tensor, mask: tf.Tensor
+) -> tf.Tensor:
     """The squared distances, with those of the mask made exact."""
 
     def update(pairs: _Round, totals: Tensors) -> Tensors:

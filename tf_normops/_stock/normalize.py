@@ -1,13 +1,13 @@
 """Normalisation that keeps the range of its input."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_normops._runtime.scopes import is_export
 from tf_normops._tensors import in_compute_type
+from tf_normops._types import Axes
 
 # LiteRT's L2_NORMALIZATION divides by the root of the larger of a squared norm and this floor.
 BUILTIN_FLOOR = 1e-12
@@ -25,20 +25,29 @@ def takes_plain_line(x: tf.Tensor, epsilon: float | tf.Tensor, mode: str) -> boo
 
 
 def _floor(epsilon: float, mode: str) -> float:
-    return epsilon * epsilon if mode == "max_norm" else epsilon
+    if mode == "max_norm":
+        return epsilon * epsilon
+    return epsilon
 
 
-def _plain_line(x: tf.Tensor, axes: Any, epsilon: float, mode: str) -> tuple[tf.Tensor, tf.Tensor]:
-    floor, rank = _floor(epsilon, mode), x.shape.rank
-    # `*` and not tf.square, or LiteRT's converter would swap in its builtin where that is wrong.
+def _plain_line(x: tf.Tensor, axes: Axes, epsilon: float, mode: str) -> tuple[tf.Tensor, tf.Tensor]:
+    floor = _floor(epsilon, mode)
+    rank = x.shape.rank
+    # With tf.square, LiteRT's converter would swap in its builtin even where that is wrong.
     squares = tf.reduce_sum(x * x, axes, keepdims=True)
-    square = squares + floor if mode == "add_squared" else tf.maximum(squares, floor)
+    if mode == "add_squared":
+        square = squares + floor
+    else:
+        square = tf.maximum(squares, floor)
     fits_builtin = (
         rank in (1, 2, 3, 4)
         and not tf.is_tensor(axes)
-        and np.ravel(axes).tolist() in ([-1], [rank - 1])
+        and np.ravel(np.asarray(axes)).tolist() in ([-1], [rank - 1])
     )
-    unit = _for_the_builtin(x, floor, mode) if fits_builtin else x * tf.math.rsqrt(square)
+    if fits_builtin:
+        unit = _for_the_builtin(x, floor, mode)
+    else:
+        unit = x * tf.math.rsqrt(square)
     return unit, tf.sqrt(square)
 
 
@@ -48,9 +57,13 @@ def _for_the_builtin(x: tf.Tensor, floor: float, mode: str) -> tf.Tensor:
     In int8, only that stays accurate once a zero vector is among the calibration samples.
     """
     if mode != "add_squared":  # x is scaled so that the builtin's floor becomes ours
-        scaled = x if floor == BUILTIN_FLOOR else x * math.sqrt(BUILTIN_FLOOR / floor)
+        if floor == BUILTIN_FLOOR:
+            scaled = x
+        else:
+            scaled = x * math.sqrt(BUILTIN_FLOOR / floor)
         return tf.math.l2_normalize(scaled, -1, BUILTIN_FLOOR)
-    if floor <= _NEGLIGIBLE_EPSILON:  # which LiteRT replaces with its own, and the others keep
+    # LiteRT replaces so small an epsilon with its own floor. The other runtimes keep it.
+    if floor <= _NEGLIGIBLE_EPSILON:
         return x * tf.math.rsqrt(tf.reduce_sum(tf.square(x), -1, keepdims=True) + floor)
     one_more = [[0, 0]] * (x.shape.rank - 1) + [[0, 1]]
     padded = tf.pad(x, one_more, constant_values=math.sqrt(floor))
@@ -58,7 +71,7 @@ def _for_the_builtin(x: tf.Tensor, floor: float, mode: str) -> tf.Tensor:
 
 
 def unit_and_norm(
-    x: tf.Tensor, axes: Any, epsilon: float | tf.Tensor, mode: str
+    x: tf.Tensor, axes: Axes, epsilon: float | tf.Tensor, mode: str
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """x / d and d from stock ops, in the compute type."""
     if takes_plain_line(x, epsilon, mode):
@@ -66,23 +79,25 @@ def unit_and_norm(
     if not tf.is_tensor(epsilon) and epsilon == 0:
         return direction_and_length(x, axes)
     values = in_compute_type(x)
-    least_norm = epsilon if mode == "max_norm" else epsilon**0.5
-    if not tf.is_tensor(least_norm):
-        least_norm = tf.constant(min(least_norm, float(values.dtype.max)), values.dtype)
-    least_norm = tf.cast(least_norm, values.dtype)
+    min_norm = epsilon if mode == "max_norm" else epsilon**0.5
+    if not tf.is_tensor(min_norm):
+        min_norm = tf.constant(min(min_norm, float(values.dtype.max)), values.dtype)
+    min_norm = tf.cast(min_norm, values.dtype)
 
     peak = _peak(values, axes)
-    size = tf.stop_gradient(tf.maximum(peak, least_norm))
+    size = tf.stop_gradient(tf.maximum(peak, min_norm))
     nonzero = size > 0
     factor, unit = _rescaling(tf.where(nonzero, size, 1))
-    scaled, least = values * factor, tf.where(nonzero, least_norm / unit, 1)
-    # `*` and not tf.square, or LiteRT's converter would swap in a builtin with its own epsilon.
+    scaled = values * factor
+    floor = tf.where(nonzero, min_norm / unit, 1)
+    # With tf.square, LiteRT's converter would swap in a builtin that has its own epsilon.
     squares = tf.reduce_sum(scaled * scaled, axes, keepdims=True)
-    square = (
-        squares + least * least if mode == "add_squared" else tf.maximum(squares, least * least)
-    )
+    if mode == "add_squared":
+        square = squares + floor * floor
+    else:
+        square = tf.maximum(squares, floor * floor)
 
-    no_gradient = (peak <= 0) & (least_norm <= 1 / float(x.dtype.max))
+    no_gradient = (peak <= 0) & (min_norm <= 1 / float(x.dtype.max))
     # A root and a division are exactly rounded. TensorFlow's rsqrt is not, and gives identical
     # vectors different bits by their place in the tensor.
     norm = tf.sqrt(square)
@@ -90,8 +105,8 @@ def unit_and_norm(
     return scaled / divisor, norm * (unit * tf.cast(nonzero, unit.dtype))
 
 
-def direction_and_length(x: tf.Tensor, axes: Any = -1) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same with no epsilon, in fewer ops. A zero vector stays 0, with gradient 0."""
+def direction_and_length(x: tf.Tensor, axes: Axes = -1) -> tuple[tf.Tensor, tf.Tensor]:
+    """`unit_and_norm` with no epsilon, in fewer ops. A zero vector stays 0, with gradient 0."""
     values = in_compute_type(x)
     peak = _peak(values, axes)
     zero = peak <= 0
@@ -104,7 +119,7 @@ def direction_and_length(x: tf.Tensor, axes: Any = -1) -> tuple[tf.Tensor, tf.Te
     return scaled / norm, norm * unit
 
 
-def _peak(values: tf.Tensor, axes: Any) -> tf.Tensor:
+def _peak(values: tf.Tensor, axes: Axes) -> tf.Tensor:
     return tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
 
 

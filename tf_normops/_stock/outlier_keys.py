@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._stock.similarity import least_square
+from tf_normops._stock.similarity import min_safe_square
 
 # Up to so many finite keys are outliers, if their squares are so many times that of the next one.
 _MAX_LONG_KEYS = 4
@@ -20,7 +20,7 @@ _LONG_SQUARE_RATIO = 16
 
 
 def fixed_estimate(dtype: tf.DType) -> float:
-    """The high one. The low one is its negative."""
+    """The high estimate of an outlier. The low one is its negative."""
     if dtype == tf.float16:  # whose other estimates are scaled to at most 2^15
         return 1.5 * 2**15
     # LiteRT has the lowest number in place of -inf. Adding this must leave that as it is.
@@ -29,7 +29,7 @@ def fixed_estimate(dtype: tf.DType) -> float:
 
 
 class OutlierKeys:
-    """Among the keys that are `present`, and the rows that hold none but are not finite.
+    """Finds the outliers: long keys that are `present`, and every row that is not finite.
 
     ONNX's converter turns a tf.where into products, which spread NaN, unless one of its choices is
     a constant inf. That is why each one here has such a choice, or only finite ones.
@@ -51,7 +51,7 @@ class OutlierKeys:
         self._is_outlier = ~is_finite | (finite_squares > limit)
         self.exist = tf.reduce_any(self._is_outlier)
         others = tf.where(largest <= limit, largest, -math.inf)
-        self.longest_other = tf.sqrt(tf.reduce_max(others) + least_square(squares))
+        self.longest_other = tf.sqrt(tf.reduce_max(others) + min_safe_square(squares))
         self.a_long_key = tf.minimum(tf.reduce_min(indices), tf.size(squares) - 1)
 
     def first_other(self, eligible: tf.Tensor) -> tf.Tensor:

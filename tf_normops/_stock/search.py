@@ -18,15 +18,15 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.devices import targets_cpu
 from tf_normops._runtime.private_api import tracing_for_xla
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import Block, loop_if_needed, over_blocks
-from tf_normops._stock.bounds import as_many_as, at_bound, never_empty
-from tf_normops._stock.filters import Filter, KeyFacts, Queries, positions
+from tf_normops._stock.bounds import as_many_as, never_empty, padded_to_max_size
+from tf_normops._stock.filters import Filter, KeyMetadata, Queries, positions
 from tf_normops._stock.metrics import between_rows
 from tf_normops._stock.outlier_keys import OutlierKeys, fixed_estimate
 from tf_normops._stock.similarity import (
@@ -34,29 +34,21 @@ from tf_normops._stock.similarity import (
     TF32_ERROR,
     Similarity,
     key_squares,
-    least_square,
+    min_safe_square,
+    plain_matmul,
     precision_probes,
     split_matmul,
     summation_error,
 )
-from tf_normops._tensors import (
-    Tensors,
-    ceil_div,
-    in_compute_type,
-    int64,
-    least,
-    most,
-    size,
-    with_shape,
-)
+from tf_normops._tensors import ceil_div, in_compute_type, int64, maximum, minimum, size, with_shape
+from tf_normops._types import Size, Tensors
 
-# The elements of the largest tensor for a block of queries. On a GPU each block reads all the keys
-# again, so blocks are as large as a gigabyte allows.
-_BLOCK_ELEMENTS = {"CPU": 2**24, "GPU": 3 * 2**26}
 # The finer estimate takes so many queries at once, and makes a few tensors of so many elements.
-_FINE_QUERIES, _FINE_ELEMENTS = 256, 2**24
+_FINE_QUERIES = 256
+_FINE_ELEMENTS = 2**24
 # With distinct ids, so many queries at once get a shortlist that is so many times as long.
-_DEEP_QUERIES, _DEEPENING = 16, 8
+_DEEP_QUERIES = 16
+_DEEPENING = 8
 # A long row is searched in runs of so many keys. Any other number of keys costs a padded copy.
 RUN_LENGTH = 32
 
@@ -69,11 +61,7 @@ class _Shortlist(NamedTuple):
     similarity: Similarity
     estimates: tf.Tensor
     indices: tf.Tensor
-    fixed_estimate: Any  # which the outliers among the keys have
-
-
-def _matmul(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(queries, keys, transpose_b=True)
+    fixed_estimate: float | tf.Tensor  # which the outliers among the keys have
 
 
 class _TopK:
@@ -84,11 +72,11 @@ class _TopK:
     runs are therefore single columns.
     """
 
-    def __init__(self, columns: Any, k: Any) -> None:
+    def __init__(self, columns: Size, k: Size) -> None:
         self._k = k
-        is_long = least(columns // (2 * RUN_LENGTH * most(k, 1)), 1)
+        is_long = minimum(columns // (2 * RUN_LENGTH * maximum(k, 1)), 1)
         self._run_length = 1 + is_long * (RUN_LENGTH - 1)
-        self._runs = most(ceil_div(columns, self._run_length), k)
+        self._runs = maximum(ceil_div(columns, self._run_length), k)
         self.missing_columns = self._runs * self._run_length - columns
 
     def __call__(self, values: tf.Tensor) -> Tensors:
@@ -98,7 +86,9 @@ class _TopK:
 
     def of_whole_runs(self, values: tf.Tensor) -> Tensors:
         """The same, for values that have the `missing_columns` already."""
-        rows, k, length = size(values), self._k, self._run_length
+        rows = size(values)
+        k = self._k
+        length = self._run_length
         by_run = tf.reshape(values, [rows, self._runs, length])
         best_runs = int64(tf.math.top_k(tf.reduce_max(by_run, 2), k).indices)
         # They are put in order, so that a tie goes to the lower column.
@@ -112,33 +102,43 @@ class _TopK:
 
 
 class ShortlistSearch:
-    """Of the `given` queries, among the keys that pass their filters. `squares` is optional."""
+    """Searches the keys that pass the `given` queries' filters. `squares` is optional."""
 
     def __init__(
         self,
         given: Queries,
         keys: tf.Tensor,
-        facts: KeyFacts,
+        metadata: KeyMetadata,
         ragged: tf.Tensor,
         squares: tf.Tensor | None,
-        k: Any,
+        k: Size,
         metric: str,
         distinct_ids: bool,
+        target: Target,
     ) -> None:
-        self._distinct = facts.ids if distinct_ids else None  # the ids that must not repeat
-        self._keys = keys = in_compute_type(at_bound(tf.stop_gradient(keys)))
-        self._filter = Filter(size(keys), facts, given, ragged)
-        self._count, self._k, self._metric = int64(facts.count), k, metric
+        self._distinct = metadata.ids if distinct_ids else None  # the ids that must not repeat
+        keys = in_compute_type(padded_to_max_size(tf.stop_gradient(keys)))
+        self._keys = keys
+        self._filter = Filter(size(keys), metadata, given, ragged)
+        self._count = int64(metadata.count)
+        self._k = k
+        self._metric = metric
         self._last_key = int64(size(keys) - 1)
-        self._squares = key_squares(keys, metric) if squares is None else tf.stop_gradient(squares)
+        if squares is None:
+            self._squares = key_squares(keys, metric)
+        else:
+            self._squares = tf.stop_gradient(squares)
         self._outliers = OutlierKeys(self._squares, self._filter.present)
         self._longest = self._outliers.longest_other
-        self._device = "CPU" if targets_cpu() else "GPU"
-        self._in_tf32 = self._device == "GPU" and keys.dtype == tf.float32
+        self._block_estimates = target.block_estimates
+        self._in_tf32 = target.rounds_to_tf32(keys)
         # XLA has the matmul itself round its results, which halves the traffic that bounds it.
         self._in_float16 = self._in_tf32 and tracing_for_xla()
+        if self._in_float16:
+            self._block_estimates *= 2
         # The larger the error, the longer a shortlist must be for its last key to be clearly worse.
-        self._length = k + (k + 44 if self._in_tf32 else k // 4 + 6)
+        spare_places = k + 44 if self._in_tf32 else k // 4 + 6
+        self._length = k + spare_places
         # Beyond many of the nearest keys, the next ones lie closer together.
         if self._filter.excludes_many:
             self._length += 16
@@ -149,7 +149,8 @@ class ShortlistSearch:
         """`(N, k)`, in int64, and -1 where a place cannot be filled."""
         given = self._filter.queries
         points = in_compute_type(tf.stop_gradient(given.points))
-        queries = given._replace(points=points).take(at_bound if tracing_for_xla() else never_empty)
+        padded = padded_to_max_size if tracing_for_xla() else never_empty
+        queries = given._replace(points=points).take(padded)
         by_matmul = self._first_search()
         (found, certain), _ = over_blocks(
             lambda block, _: (by_matmul(queries.take(block.take)), []),
@@ -157,22 +158,20 @@ class ShortlistSearch:
             self._block_queries(),
         )
         if self._distinct is not None:
-            rows = least(size(queries.points), _DEEP_QUERIES)
+            rows = minimum(size(queries.points), _DEEP_QUERIES)
             found, certain = _search_again(self._deeper_search(), rows, queries, found, certain)
         if self._in_tf32:
-            most_rows = least(self._filter.most_queries(_FINE_ELEMENTS), _FINE_QUERIES)
-            rows = least(size(queries.points), most_rows)
+            max_rows = minimum(self._filter.max_queries(_FINE_ELEMENTS), _FINE_QUERIES)
+            rows = minimum(size(queries.points), max_rows)
             found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
         found, _ = _search_again(self._by_differences, 1, queries, found, certain)
-        return with_shape(
-            as_many_as(found, given.points),
-            [given.points.shape[0], self._k if isinstance(self._k, int) else None],
-        )
+        static_k = self._k if isinstance(self._k, int) else None
+        return with_shape(as_many_as(found, given.points), [given.points.shape[0], static_k])
 
-    def _block_queries(self) -> Any:
-        for_each_listed = most(size(self._keys, 1), RUN_LENGTH)
-        widest = most(size(self._keys), self._length * for_each_listed * 2)
-        return most(_BLOCK_ELEMENTS[self._device] * (2 if self._in_float16 else 1) // widest, 1)
+    def _block_queries(self) -> Size:
+        for_each_listed = maximum(size(self._keys, 1), RUN_LENGTH)
+        widest = maximum(size(self._keys), self._length * for_each_listed * 2)
+        return maximum(self._block_estimates // widest, 1)
 
     def _first_search(self) -> Callable[[Queries], Tensors]:
         """`_by_matmul`, with the keys made ready for it."""
@@ -182,7 +181,8 @@ class ShortlistSearch:
             return functools.partial(self._by_matmul, columns, top_k)
         # Other runtimes would copy them, even to add nothing, but pad constant keys beforehand.
         padding = [[0, top_k.missing_columns], [0, 0]]
-        keys, squares = tf.pad(self._keys, padding), tf.pad(self._squares, padding[:1])
+        keys = tf.pad(self._keys, padding)
+        squares = tf.pad(self._squares, padding[:1])
         # ONNX pads no booleans.
         eligible = tf.pad(tf.cast(self._filter.eligible, tf.float32), padding[:1]) > 0
         columns = [keys, squares, eligible]
@@ -204,7 +204,7 @@ class ShortlistSearch:
 
         if self._in_float16:
             unit = similarity.largest() / 2**15
-            estimates = tf.cast(similarity.estimates(_matmul, *columns, unit=unit), tf.float16)
+            estimates = tf.cast(similarity.estimates(plain_matmul, *columns, unit=unit), tf.float16)
             estimates, indices = best(estimates, queries)
             estimates = tf.cast(estimates, tf.float32) * unit
             # The second term is for a result so small that float16 flushes it to 0.
@@ -214,15 +214,17 @@ class ShortlistSearch:
             return self._verified(queries, shortlist, TF32_ERROR, rounding)
 
         if self._in_tf32 or self._keys.dtype == tf.float64:
-            estimates, indices = best(similarity.estimates(_matmul, *columns), queries)
+            estimates, indices = best(similarity.estimates(plain_matmul, *columns), queries)
             shortlist = _Shortlist(similarity, estimates, indices, fixed)
-            return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0)
+            error = TF32_ERROR if self._in_tf32 else 0.0
+            return self._verified(queries, shortlist, error)
 
-        # The probes go along as more queries, since cutting them off would copy the estimates.
+        # The probes stay with the queries until after the top-k, since slicing them off the
+        # estimates would copy those.
         count = size(queries.points)
         probes = precision_probes(tf.gather(self._keys, self._outliers.a_long_key))
         estimates = similarity.estimates(
-            lambda points, keys: _matmul(tf.concat([points, probes], 0), keys), *columns
+            lambda points, keys: plain_matmul(tf.concat([points, probes], 0), keys), *columns
         )
         estimates, indices = best(estimates, queries.with_unfiltered_rows(size(probes)))
         shortlist = _Shortlist(similarity, estimates[:count], indices[:count], fixed)
@@ -242,9 +244,10 @@ class ShortlistSearch:
         return with_shape(tf.cond(self._outliers.exist, fixed, lambda: estimates), estimates.shape)
 
     def _by_split_matmul(self, queries: Queries) -> Tensors:
-        """It copies the keys, and so takes them a block at a time."""
+        """The search by the finer estimate. It copies the keys, and so takes them in blocks."""
         length = self._length
-        centre, longest = tf.zeros([], self._keys.dtype), self._longest
+        centre = tf.zeros([], self._keys.dtype)
+        longest = self._longest
         if "euclidean" in self._metric:  # the origin moves to a key, in case all are far from it
             centre = tf.gather(self._keys, self._outliers.first_other(self._filter.eligible))
             longest *= 2
@@ -266,7 +269,7 @@ class ShortlistSearch:
                 indices = tf.gather(tf.concat([best[1], indices], 1), order, batch_dims=1)
             return [], [estimates, indices]
 
-        block_keys = most(_FINE_ELEMENTS // most(3 * size(self._keys, 1), _FINE_QUERIES), 1)
+        block_keys = maximum(_FINE_ELEMENTS // maximum(3 * size(self._keys, 1), _FINE_QUERIES), 1)
         _, (estimates, indices) = over_blocks(step, size(self._keys), block_keys)
         # The sum has three terms for each coordinate, and tensor cores may truncate it.
         error = SPLIT_ERROR + 5 * summation_error(self._keys)
@@ -283,7 +286,11 @@ class ShortlistSearch:
         return self._ranked(query, distances, indices)[0], tf.ones([1], tf.int32)
 
     def _verified(
-        self, queries: Queries, shortlist: _Shortlist, product_error: Any, rounding: Any = 0.0
+        self,
+        queries: Queries,
+        shortlist: _Shortlist,
+        product_error: float | tf.Tensor,
+        rounding: float | tf.Tensor = 0.0,
     ) -> Tensors:
         """The best keys of the shortlist, and for each query 1 if it is certain and otherwise 0."""
         similarity, estimates, indices, fixed = shortlist
@@ -300,7 +307,7 @@ class ShortlistSearch:
         worst = tf.gather(distances, order[:, -1:], batch_dims=1)
 
         error = summation_error(self._keys) * similarity.size_of_terms(worst)
-        error += least_square(self._keys)
+        error += min_safe_square(self._keys)
         error += product_error * similarity.product_size(worst) + rounding
         # A matmul with even fewer digits, such as a TPU's, breaks that bound. The shortlist shows
         # how large its errors are.
@@ -326,7 +333,8 @@ class ShortlistSearch:
             valid &= tf.not_equal(indices, queries.own[:, None])
         # The lowest numbers are kept free to rank an infinite distance, then NaN, then no key.
         lowest = distances.dtype.min
-        merit = tf.maximum(distances if self._metric == "dot" else -distances, lowest * 0.999999)
+        merit = distances if self._metric == "dot" else -distances
+        merit = tf.maximum(merit, lowest * 0.999999)
         # ONNX's converter keeps a NaN out of the result only for this very condition.
         merit = tf.where(tf.not_equal(distances, distances), lowest * 0.9999995, merit)
         merit = tf.where(valid, merit, -math.inf)
@@ -339,7 +347,7 @@ class ShortlistSearch:
         return tf.where(is_filled, tf.gather(found, order, batch_dims=1), -1), order
 
 
-def _best_of_each_id(merit: tf.Tensor, ids: tf.Tensor, k: Any) -> Tensors:
+def _best_of_each_id(merit: tf.Tensor, ids: tf.Tensor, k: Size) -> Tensors:
     """The columns of each row's k best ids, by each one's best column, and whether there is one."""
     columns = size(merit, 1)
     by_merit = tf.math.top_k(merit, columns).indices
@@ -355,7 +363,7 @@ def _best_of_each_id(merit: tf.Tensor, ids: tf.Tensor, k: Any) -> Tensors:
 
 def _search_again(
     search: Callable[[Queries], Tensors],
-    rows: Any,
+    rows: Size,
     queries: Queries,
     found: tf.Tensor,
     certain: tf.Tensor,

@@ -21,10 +21,10 @@ def semihard_slopes(
 ) -> tf.Tensor:
     """For each triplet that is within the margin, +1 at its positive and -1 at its negative."""
     rows = _Rows(tf.stop_gradient(distances), positive, negative, tf.stop_gradient(margin))
-    most = tf.reduce_max(tf.math.count_nonzero(positive, 1, dtype=tf.int32))
+    max_positives = tf.reduce_max(tf.math.count_nonzero(positive, 1, dtype=tf.int32))
     slopes = tf.cond(
-        most <= _FEW_POSITIVES,
-        lambda: tf.stop_gradient(rows.by_scanning(most)),
+        max_positives <= _FEW_POSITIVES,
+        lambda: tf.stop_gradient(rows.by_scanning(max_positives)),
         lambda: tf.stop_gradient(rows.by_sorting()),
     )
     return tf.ensure_shape(tf.stop_gradient(slopes), distances.shape)
@@ -34,10 +34,12 @@ class _Rows:
     def __init__(
         self, distances: tf.Tensor, positive: tf.Tensor, negative: tf.Tensor, margin: tf.Tensor
     ) -> None:
-        self.distances, self.positive, self.negative = distances, positive, negative
+        self.distances = distances
+        self.positive = positive
+        self.negative = negative
         self.margin = margin
 
-    def by_scanning(self, most: tf.Tensor) -> tf.Tensor:
+    def by_scanning(self, max_positives: tf.Tensor) -> tf.Tensor:
         size = tf.shape(self.distances)[0]
         width = tf.minimum(size, _FEW_POSITIVES)
         is_positive, positives = tf.math.top_k(tf.cast(self.positive, tf.float32), width)
@@ -51,9 +53,9 @@ class _Rows:
             return j + 1, tf.where(found, nearest, chosen)
 
         farthest = _first_largest(negatives) + tf.zeros_like(positives)
-        chosen = tf.while_loop(lambda j, _: j < most, choose, (0, farthest), parallel_iterations=1)[
-            1
-        ]
+        _, chosen = tf.while_loop(
+            lambda j, _: j < max_positives, choose, (0, farthest), parallel_iterations=1
+        )
         active = self._active(is_positive > 0, reach, _take(self.distances, chosen))
         columns = tf.concat([int64(positives), int64(chosen)], 1)
         return _scatter(tf.concat([active, -active], 1), columns, size)

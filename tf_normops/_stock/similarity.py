@@ -6,12 +6,11 @@ q·k - |k|²/2 for the Euclidean metrics. It is always a product, times a gain, 
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import opaque
+from tf_normops._runtime.private_api import optimization_barrier
 from tf_normops._stock.normalize import direction_and_length
 from tf_normops._tensors import in_compute_type, size
 
@@ -22,31 +21,35 @@ TF32_ERROR = 2.0**-9
 SPLIT_ERROR = 2 * 2.0**-8 * TF32_ERROR
 
 
-def least_square(points: tf.Tensor) -> float:
+def min_safe_square(points: tf.Tensor) -> float:
     """Underflow cannot have hurt a sum of squares from here up, at any length below 2^30."""
     limits = np.finfo(points.dtype.as_numpy_dtype)
     return float(limits.tiny / limits.eps * 2**30)
 
 
 def lengths(points: tf.Tensor) -> tf.Tensor:
-    """Of the rows. They are never less than the truth, even if a square has underflowed."""
-    return tf.sqrt(tf.reduce_sum(points * points, 1) + least_square(points))
+    """The rows' lengths, which are never too small even if a square has underflowed."""
+    return tf.sqrt(tf.reduce_sum(points * points, 1) + min_safe_square(points))
 
 
 def key_squares(keys: tf.Tensor, metric: str) -> tf.Tensor:
-    """Their squared lengths; inf for one whose similarity could not be trusted."""
+    """The keys' squared lengths; inf for one whose similarity could not be trusted."""
     keys = in_compute_type(keys)
     squares = tf.reduce_sum(keys * keys, 1)
     if metric != "cosine":
         return squares
-    underflows = (squares < least_square(keys)) & (tf.reduce_max(tf.abs(keys), 1) > 0)
+    underflows = (squares < min_safe_square(keys)) & (tf.reduce_max(tf.abs(keys), 1) > 0)
     return tf.where(underflows, tf.constant(math.inf, keys.dtype), squares)
 
 
-def summation_error(points: tf.Tensor) -> Any:
-    """Of a sum over the coordinates, as a share of the sizes of its terms."""
+def summation_error(points: tf.Tensor) -> float | tf.Tensor:
+    """The rounding error of a sum over the coordinates, as a share of the sizes of its terms."""
     rounding = float(np.finfo(points.dtype.as_numpy_dtype).eps / 2)
     return tf.cast(size(points, 1) + 16, points.dtype) * rounding
+
+
+def plain_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(x, y, transpose_b=True)
 
 
 def split_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -57,12 +60,13 @@ def split_matmul(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """
 
     def split(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        coarse = tf.cast(opaque(tf.cast(points, tf.bfloat16)), points.dtype)
+        coarse = tf.cast(optimization_barrier(tf.cast(points, tf.bfloat16)), points.dtype)
         return coarse, points - coarse
 
-    x_coarse, x_fine = parts = split(x)
-    y_coarse, y_fine = parts if y is x else split(y)
-    left, right = tf.concat([x_fine, x_coarse, x_coarse], 1), tf.concat([y, y_fine, y_coarse], 1)
+    x_coarse, x_fine = split(x)
+    y_coarse, y_fine = (x_coarse, x_fine) if y is x else split(y)
+    left = tf.concat([x_fine, x_coarse, x_coarse], 1)
+    right = tf.concat([y, y_fine, y_coarse], 1)
     return tf.matmul(left, right, transpose_b=True)
 
 
@@ -82,11 +86,15 @@ def precision_probes(key: tf.Tensor) -> tf.Tensor:
 
 
 class Similarity:
-    """Of a block of queries, by one metric. For the Euclidean ones, they may have been moved."""
+    """The similarities for a block of queries. For a Euclidean metric, any origin will do."""
 
     def __init__(self, queries: tf.Tensor, metric: str, longest_key: tf.Tensor) -> None:
-        self._metric, self._longest_key = metric, longest_key
-        self._operand = direction_and_length(queries)[0] if metric == "cosine" else queries
+        self._metric = metric
+        self._longest_key = longest_key
+        if metric == "cosine":
+            self._operand = direction_and_length(queries)[0]
+        else:
+            self._operand = queries
         self._lengths = lengths(queries)[:, None]
 
     def estimates(
@@ -100,14 +108,20 @@ class Similarity:
     ) -> tf.Tensor:
         """In multiples of `unit`, if there is one. A key that is not `valid` gets -inf."""
         operand = self._operand
-        bias = tf.zeros_like(squares) if self._metric in ("cosine", "dot") else squares * -0.5
+        if self._metric in ("cosine", "dot"):
+            bias = tf.zeros_like(squares)
+        else:
+            bias = squares * -0.5
         if unit is not None:
-            operand, bias = operand / unit, bias / unit
+            operand = operand / unit
+            bias = bias / unit
         # XLA lets a matmul apply a gain and a bias itself only if those are finished vectors.
         products = matmul(operand, keys)
         if self._metric == "cosine":
-            products *= opaque(1 / tf.sqrt(tf.maximum(squares, least_square(squares))))
-        return tf.nn.bias_add(products, opaque(tf.where(valid, bias, -math.inf)))
+            products *= optimization_barrier(
+                1 / tf.sqrt(tf.maximum(squares, min_safe_square(squares)))
+            )
+        return tf.nn.bias_add(products, optimization_barrier(tf.where(valid, bias, -math.inf)))
 
     def largest(self) -> tf.Tensor:
         """No similarity of any finite query is larger in size."""
@@ -116,26 +130,39 @@ class Similarity:
 
     def exact(self, distances: tf.Tensor) -> tf.Tensor:
         """The true similarity of keys at these distances."""
-        if self._metric in ("cosine", "dot"):
-            return distances if self._metric == "dot" else 1 - distances
+        if self._metric == "dot":
+            return distances
+        if self._metric == "cosine":
+            return 1 - distances
         reach = self._euclidean(distances)
         return (self._lengths - reach) * (self._lengths + reach) / 2
 
-    def product_size(self, distances: tf.Tensor) -> Any:
-        """At most |q| |k|, times the gain, for a key that is as good as these distances."""
-        if self._metric in ("cosine", "dot"):
-            return self._lengths * self._longest_key if self._metric == "dot" else 1.0
-        return self._lengths * tf.minimum(
-            self._lengths + self._euclidean(distances), self._longest_key
-        )
+    def product_size(self, distances: tf.Tensor) -> float | tf.Tensor:
+        """A bound on |q| |k| times the gain, for a key that is as good as these distances."""
+        if self._metric == "dot":
+            return self._lengths * self._longest_key
+        if self._metric == "cosine":
+            return 1.0
+        key_length = tf.minimum(self._lengths + self._euclidean(distances), self._longest_key)
+        return self._lengths * key_length
 
-    def size_of_terms(self, distances: tf.Tensor | None = None) -> Any:
-        """At most that of all the terms of such a key's similarity; by default, of any key's."""
-        if self._metric in ("cosine", "dot"):
-            return self._lengths * self._longest_key if self._metric == "dot" else 4.0
+    def size_of_terms(self, distances: tf.Tensor | None = None) -> float | tf.Tensor:
+        """A bound on the summed sizes of the terms in a key's similarity.
+
+        It holds for the keys that are as good as these distances, and by default for all.
+        """
+        if self._metric == "dot":
+            return self._lengths * self._longest_key
+        if self._metric == "cosine":
+            return 4.0
         # A key within d of the query is no longer than |q| + d.
-        key = self._longest_key if distances is None else self._lengths + self._euclidean(distances)
+        if distances is None:
+            key = self._longest_key
+        else:
+            key = self._lengths + self._euclidean(distances)
         return (self._lengths + key) * (self._lengths + key) / 2
 
     def _euclidean(self, distances: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(distances) if self._metric == "sqeuclidean" else distances
+        if self._metric == "sqeuclidean":
+            return tf.sqrt(distances)
+        return distances

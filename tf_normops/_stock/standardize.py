@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops._runtime.scopes import is_export
-from tf_normops._tensors import in_compute_type, most, size
+from tf_normops._tensors import in_compute_type, maximum, size
 
 
 def standardized(
@@ -64,28 +64,33 @@ def _is_floor(epsilon: float | tf.Tensor, dtype: tf.DType) -> bool:
 
 
 def _scaled(values: tf.Tensor, scale: tf.Tensor | None) -> tf.Tensor:
-    return values if scale is None else values * scale
+    if scale is None:
+        return values
+    return values * scale
 
 
 def _first_along(values: tf.Tensor, axes: list[int]) -> tf.Tensor:
     """The axes have one sign. They are kept, with a size of 1."""
+    slices = [slice(None)] * (max(axes) + 1 if axes[0] >= 0 else -min(axes))
+    for axis in axes:
+        slices[axis] = slice(1)
     if axes[0] >= 0:
-        positions, before = range(max(axes) + 1), ()
-    else:
-        positions, before = range(min(axes), 0), (...,)
-    return values[(*before, *(slice(1 if axis in axes else None) for axis in positions))]
+        return values[tuple(slices)]
+    return values[(..., *slices)]
 
 
 def _mean(values: tf.Tensor, axes: list[int]) -> tf.Tensor:
     """Unlike tf.reduce_mean, it gives 0 for no values, and its gradient divides a small tensor."""
     count = math.prod(tf.cast(size(values, axis), values.dtype) for axis in axes)
-    return tf.reduce_sum(values, axes, keepdims=True) / most(count, 1)
+    return tf.reduce_sum(values, axes, keepdims=True) / maximum(count, 1)
 
 
 def _inverse_rms(values: tf.Tensor, axes: list[int], epsilon: float | tf.Tensor) -> tf.Tensor:
     """It is 0 for zeros without an epsilon. Where squares overflow it is NaN, and not 0."""
     square = _mean(tf.square(values), axes)
-    square += tf.cast(epsilon, square.dtype) if tf.is_tensor(epsilon) else epsilon
+    if tf.is_tensor(epsilon):
+        epsilon = tf.cast(epsilon, square.dtype)
+    square += epsilon
     if _is_floor(epsilon, square.dtype):
         inverse = tf.math.rsqrt(square)
     else:

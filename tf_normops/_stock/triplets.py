@@ -11,20 +11,21 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_normops._runtime.devices import targets_cpu
 from tf_normops._runtime.private_api import unrecorded, with_gradient
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import over_blocks
 from tf_normops._stock.metrics import DISTANCES, between_rows
 from tf_normops._stock.mining import Measure, mine_matrix
 from tf_normops._stock.normalize import direction_and_length
 from tf_normops._stock.similarity import split_matmul
-from tf_normops._tensors import Tensors, in_compute_type, int64, least, most, size, take_rows
+from tf_normops._tensors import in_compute_type, int64, maximum, minimum, size, take_rows
+from tf_normops._types import Tensors
 
 # Semi-hard mining has a form for up to each of these numbers of positives to an anchor.
 _POSITIVE_SLOTS = (3, 7)
 # The estimate's error is about 1e-6 of the square of an anchor's distance from the centre. It may
 # choose only among pairs that are at least this share of that distance apart.
-_LEAST_ESTIMATED = 1 / 16
+_MIN_ESTIMATED = 1 / 16
 _BLOCK_DIFFERENCES = 2**24
 
 # From a matrix whose rows rank the samples by distance, to each anchor's positives and negatives.
@@ -39,11 +40,12 @@ def _best_column(matrix: tf.Tensor, valid: tf.Tensor, largest: bool) -> tf.Tenso
     matrix = tf.where(valid, matrix, worst)
     if not matrix.shape[1]:  # an empty batch has no column, which argmax refuses
         matrix = tf.pad(matrix, [[0, 0], [0, 1]], constant_values=worst)
-    return (tf.argmax if largest else tf.argmin)(matrix, 1, tf.int32)
+    find = tf.argmax if largest else tf.argmin
+    return find(matrix, 1, tf.int32)
 
 
 class TripletLoss:
-    """Of one batch's labels. With `measure_is_fast`, the triplets are chosen on its matrix."""
+    """The loss for one batch's labels. If `measure_is_fast`, triplets are chosen on its matrix."""
 
     def __init__(
         self,
@@ -53,23 +55,29 @@ class TripletLoss:
         metric: str,
         measure: Measure,
         measure_is_fast: bool,
+        target: Target,
     ) -> None:
-        self._labels, self._rule, self._metric = labels, rule, metric
-        self._measure, self._measure_is_fast = measure, measure_is_fast
+        self._target = target
+        self._labels = labels
+        self._rule = rule
+        self._metric = metric
+        self._measure = measure
+        self._measure_is_fast = measure_is_fast
         # The reshape keeps sizes that are known only at run time from broadcasting silently.
-        self._present = present = tf.reshape(tf.not_equal(weights, 0), tf.shape(labels))
+        present = tf.reshape(tf.not_equal(weights, 0), tf.shape(labels))
+        self._present = present
         # It is summed in float32, since on a GPU TensorFlow would sum int32 on the host.
         members = tf.cast(tf.reduce_sum(tf.cast(self._pairs()[0], tf.float32), 1), tf.int32)
         self._positives = tf.where(present, members - 1, 0)
         self._anchors = tf.reduce_sum(tf.cast(present, tf.int32))
-        self._most_positives = tf.reduce_max(self._positives)
+        self._max_positives = tf.reduce_max(self._positives)
 
     def __call__(self, x: tf.Tensor, weights: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
         x = in_compute_type(x)
         if self._rule != "semihard":
             return self._hard(x, weights, margin)
         forms: list[tuple[tf.Tensor, Form]] = [
-            (self._most_positives <= slots, functools.partial(self._semihard, slots))
+            (self._max_positives <= slots, functools.partial(self._semihard, slots))
             for slots in _POSITIVE_SLOTS
         ]
         return _first_that_fits(forms, self._on_the_matrix, [x, weights, margin])
@@ -91,10 +99,13 @@ class TripletLoss:
             farthest = _best_column(matrix, own_class, largest=True)
             return farthest[:, None], _best_column(matrix, negative, largest=False)[:, None]
 
-        positive, negative, spoiled = self._measured(x, choose, 1)
+        positive, negative, one_or_nan = self._measured(x, choose, 1)
         gaps = tf.where(self._positives > 0, positive[:, 0], 0) - negative[:, 0]
-        terms = tf.nn.softplus(gaps) if self._rule == "soft_hard" else tf.nn.relu(gaps + margin)
-        return self._mean(weights * spoiled, terms, self._anchors)
+        if self._rule == "soft_hard":
+            terms = tf.nn.softplus(gaps)
+        else:
+            terms = tf.nn.relu(gaps + margin)
+        return self._mean(weights * one_or_nan, terms, self._anchors)
 
     def _semihard(
         self, slots: int, x: tf.Tensor, weights: tf.Tensor, margin: tf.Tensor
@@ -102,7 +113,8 @@ class TripletLoss:
         positives = self._others_of_the_class(slots)
 
         def choose(matrix: tf.Tensor) -> Tensors:
-            negative, reach = self._pairs()[1], tf.gather(matrix, positives, batch_dims=1)
+            negative = self._pairs()[1]
+            reach = tf.gather(matrix, positives, batch_dims=1)
             beyond = tf.stack(
                 [
                     _best_column(matrix, negative & (matrix > limit[:, None]), largest=False)
@@ -114,22 +126,23 @@ class TripletLoss:
             any_beyond = tf.gather(matrix, farthest, batch_dims=1) > reach
             return positives, tf.where(any_beyond, beyond, farthest)
 
-        positive, negative, spoiled = self._measured(x, choose, slots)
+        positive, negative, one_or_nan = self._measured(x, choose, slots)
         used = tf.range(slots) < self._positives[:, None]
         terms = tf.reduce_sum(tf.nn.relu(tf.where(used, margin + positive - negative, 0)), 1)
-        return self._mean(weights * spoiled, terms, tf.reduce_sum(self._positives))
+        return self._mean(weights * one_or_nan, terms, tf.reduce_sum(self._positives))
 
     def _others_of_the_class(self, slots: int) -> tf.Tensor:
         """Each sample points to the next of its class, and the last to the first."""
         position = int64(tf.range(size(self._labels)))
         later = tf.cast(position > position[:, None], tf.float32)
-        others = [following := _best_column(later, self._pairs()[0], largest=True)]
+        following = _best_column(later, self._pairs()[0], largest=True)
+        others = [following]
         while len(others) < slots:
             others.append(tf.gather(following, others[-1]))
         return tf.stack(others, 1)
 
     def _mean(self, weights: tf.Tensor, terms: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        has_triplets = (self._most_positives > 0) & (self._most_positives < self._anchors - 1)
+        has_triplets = (self._max_positives > 0) & (self._max_positives < self._anchors - 1)
         total = tf.reduce_sum(weights * tf.where(self._present & has_triplets, terms, 0))
         return total / tf.cast(tf.maximum(count, 1), total.dtype)
 
@@ -138,17 +151,18 @@ class TripletLoss:
 
         Mining passes over a point that is not finite, which must still show in the loss.
         """
-        # An absent sample may hold anything, and must not spoil the others' gradients. It is
-        # blanked on each side apart, and not for choosing, since XLA then needs no kernel for it.
-        given, x = x, tf.where(self._present[:, None], x, 1)
+        # An absent sample may hold anything, even NaN, which must not reach the others' gradients.
+        # So it is replaced wherever it is measured. XLA fuses that with the measuring, where one
+        # copy made beforehand would cost a kernel.
+        given = x
+        x = tf.where(self._present[:, None], x, 1)
         with unrecorded():
             chosen = self._chosen(tf.stop_gradient(given), choose)
-            spoiled = tf.where(
-                tf.reduce_all(tf.abs(x) < math.inf, 1), tf.ones([], x.dtype), math.nan
-            )
+            is_finite = tf.reduce_all(tf.abs(x) < math.inf, 1)
+            one_or_nan = tf.where(is_finite, tf.ones([], x.dtype), math.nan)
         others = tf.where(tf.gather(self._present, chosen)[..., None], take_rows(given, chosen), 1)
         distances = between_rows(x[:, None], others, self._metric)
-        return [*tf.split(distances, [slots, slots], 1), spoiled]
+        return [*tf.split(distances, [slots, slots], 1), one_or_nan]
 
     def _chosen(self, x: tf.Tensor, choose: Choose) -> tf.Tensor:
         """For each anchor, its positives and then as many negatives."""
@@ -161,7 +175,7 @@ class TripletLoss:
         # For an absent anchor, or without any negative, it does not matter what was chosen.
         unused = ~self._present | (self._positives >= self._anchors - 1)
         return tf.cond(
-            tf.reduce_all((larger >= squares * _LEAST_ESTIMATED**2) | unused[:, None]),
+            tf.reduce_all((larger >= squares * _MIN_ESTIMATED**2) | unused[:, None]),
             lambda: chosen,
             lambda: tf.concat(choose(self._by_differences(x)), 1),
         )
@@ -175,17 +189,19 @@ class TripletLoss:
             zero = tf.cast(lengths <= 0, x.dtype)
         # The centre is a sample, so that whole numbers stay exact and keep their ties.
         first = tf.reduce_min(tf.where(self._present, tf.range(size(x)), size(x) - 1))
-        x -= tf.gather(x, tf.fill([least(size(x), 1)], first))
+        x -= tf.gather(x, tf.fill([minimum(size(x), 1)], first))
         squares = tf.reduce_sum(x * x, 1, keepdims=True) + zero
-        in_tf32 = x.dtype == tf.float32 and not targets_cpu()
-        products = split_matmul(x, x) if in_tf32 else tf.matmul(x, x, transpose_b=True)
+        if self._target.rounds_to_tf32(x):
+            products = split_matmul(x, x)
+        else:
+            products = tf.matmul(x, x, transpose_b=True)
         return products * -2 + squares[:, 0], squares
 
     def _by_differences(self, x: tf.Tensor) -> tf.Tensor:
         (matrix,), _ = over_blocks(
             lambda block, _: ([between_rows(block.take(x)[:, None], x, self._metric)], []),
             size(x),
-            most(_BLOCK_DIFFERENCES // most(size(x) * size(x, 1), 1), 1),
+            maximum(_BLOCK_DIFFERENCES // maximum(size(x) * size(x, 1), 1), 1),
         )
         return matrix
 

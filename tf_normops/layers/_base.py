@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.keras2 import called_from_keras2
-
-Shape = tuple[int | None, ...]
+from tf_normops._types import TensorLike
 
 register = keras.saving.register_keras_serializable(package="tf_normops")
 
@@ -31,7 +30,7 @@ class Layer(keras.layers.Layer):
         super().__init__(*args, **kwargs)
         self.supports_masking = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_fixed = name in self._options_that_shape_weights and self.built
         if is_fixed and value != getattr(self, name):
             raise ValueError(
@@ -49,7 +48,9 @@ class Layer(keras.layers.Layer):
             )
         return super().__call__(*args, **kwargs)
 
-    def _floats(self, value: Any, dtype: str) -> tf.Tensor:
+    def _floats(self, value: TensorLike, dtype: str) -> tf.Tensor:
         """Keras casts only floats to a layer's dtype. This casts pixels, counts and flags too."""
         value = arguments.tensor(type(self).__name__, "an input", value)
-        return tf.cast(value, dtype) if value.dtype.is_integer or value.dtype.is_bool else value
+        if value.dtype.is_integer or value.dtype.is_bool:
+            return tf.cast(value, dtype)
+        return value

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
-from tf_normops.layers._base import Layer, Shape, register
+from tf_normops._types import Config, Identifier, Masks, Shape, TensorLike, Tensors
+from tf_normops.layers._base import Layer, register
 from tf_normops.layers._heads import Head, require_unrounded
 from tf_normops.losses._base import whole_samples
 from tf_normops.losses._batch import sample_weights
@@ -36,8 +38,8 @@ class _Centers(Layer):
         self,
         num_classes: int,
         *,
-        centers_initializer: Any = "glorot_uniform",
-        centers_regularizer: Any = None,
+        centers_initializer: Identifier = "glorot_uniform",
+        centers_regularizer: Identifier = None,
         **kwargs: Any,
     ) -> None:
         # Without autocast, which would round float labels to 16 bits.
@@ -65,15 +67,15 @@ class _Centers(Layer):
 
     def _embeddings(self, given: tf.Tensor) -> tf.Tensor:
         """In the layer's own dtype. 16 bits stay, for a GPU's matmul."""
-        return (
-            given if COMPUTE_DTYPES.get(given.dtype) == self.dtype else tf.cast(given, self.dtype)
-        )
+        if COMPUTE_DTYPES.get(given.dtype) == self.dtype:
+            return given
+        return tf.cast(given, self.dtype)
 
     @property
     def _output_dtype(self) -> str:
         return str(COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "num_classes": self.num_classes,
@@ -91,7 +93,7 @@ class ClassCenters(_Centers):
 
     Args:
         num_classes: The number of centres.
-        centers_initializer: Anything that `keras.initializers.get` takes.
+        centers_initializer: Identifierthing that `keras.initializers.get` takes.
         centers_regularizer: An optional regularizer of `centers`.
 
     >>> layer = tf_normops.layers.ClassCenters(2, centers_initializer="identity")
@@ -115,15 +117,19 @@ class ClassCenters(_Centers):
     def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self._output_dtype)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor | None:
         """A sample is there if any element of its embedding is."""
-        return mask if mask is None or len(mask.shape) == 1 else keras.ops.any(mask, -1)
+        if mask is None or len(mask.shape) == 1:
+            return mask
+        return keras.ops.any(mask, -1)
 
 
 class _CenterLoss(_Centers, Head):
     _rule: ClassVar[MarginRule]
 
-    def __init__(self, num_classes: int, scale: Any, margin: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, num_classes: int, scale: TensorLike, margin: TensorLike, **kwargs: Any
+    ) -> None:
         super().__init__(num_classes, **kwargs)
         self.scale = scale
         self.margin = margin
@@ -140,8 +146,9 @@ class _CenterLoss(_Centers, Head):
     def build(self, input_shape: Sequence[Shape]) -> None:
         self._add_centers(self._parts(input_shape)[0])
 
-    def call(self, inputs: Sequence[tf.Tensor], mask: Sequence[Any] | None = None) -> tf.Tensor:
-        name, (embeddings, labels, given) = type(self).__name__, self._parts(inputs)
+    def call(self, inputs: Sequence[tf.Tensor], mask: Masks | None = None) -> tf.Tensor:
+        name = type(self).__name__
+        (embeddings, labels, given) = self._parts(inputs)
         self._refuse_what_keras_would_ignore()
         embeddings = self._embeddings(embeddings)
         labels = arguments.one_for_each(name, "labels", labels, embeddings)
@@ -164,20 +171,22 @@ class _CenterLoss(_Centers, Head):
         return (self._parts(input_shape)[0][0],)
 
     def compute_output_spec(
-        self, inputs: Sequence[keras.KerasTensor], mask: Any = None
+        self, inputs: Sequence[keras.KerasTensor], mask: tf.Tensor | None = None
     ) -> keras.KerasTensor:
         return keras.KerasTensor(inputs[0].shape[:1], self._output_dtype)
 
-    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> None:
+    def compute_mask(self, inputs: Tensors, mask: Masks | None = None) -> None:
         return None
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         scalars = {"scale": _scalar_config(self.scale), "margin": _scalar_config(self.margin)}
         return {**super().get_config(), **scalars}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        scalars = {name: _scalar_from_config(name, config[name]) for name in ("scale", "margin")}
+    def from_config(cls, config: Config) -> Any:
+        scalars: Config = {
+            name: _scalar_from_config(name, config[name]) for name in ("scale", "margin")
+        }
         return cls(**config | scalars)
 
 
@@ -185,10 +194,10 @@ class _CenterLoss(_Centers, Head):
 _VARIABLE_RULES = {"constraint": keras.constraints, "regularizer": keras.regularizers}
 
 
-def _scalar_config(value: Any) -> Any:
+def _scalar_config(value: float | keras.Variable) -> float | Config:
     """A Keras variable is one of the layer's weights, and so must be made again on loading."""
     if not isinstance(value, keras.Variable):
-        return float(value.numpy().item() if tf.is_tensor(value) else value)
+        return float(np.asarray(value).item())
     config = {
         "initializer": value.numpy().tolist(),
         "dtype": value.dtype,
@@ -201,7 +210,7 @@ def _scalar_config(value: Any) -> Any:
     }
 
 
-def _scalar_from_config(name: str, config: Any) -> Any:
+def _scalar_from_config(name: str, config: float | Config) -> float | keras.Variable:
     if not isinstance(config, dict):
         return config
     options = {key: value for key, value in config.items() if key not in _VARIABLE_RULES}
@@ -236,17 +245,17 @@ class ArcFace(_CenterLoss):
     _form_with_a_loss = _CLASSIFIER.format("ArcFaceLoss")
 
     def __init__(
-        self, num_classes: int, scale: Any = 64.0, margin: Any = 0.5, **kwargs: Any
+        self, num_classes: int, scale: TensorLike = 64.0, margin: TensorLike = 0.5, **kwargs: Any
     ) -> None:
         super().__init__(num_classes, scale, margin, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "margin":
             check_angle(type(self).__name__, value)
         super().__setattr__(name, value)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> Any:
         """Version 0.2.0 took any margin, and a file that it wrote must still load."""
         try:
             check_angle(cls.__name__, config["margin"])
@@ -272,6 +281,6 @@ class CosFace(_CenterLoss):
     _form_with_a_loss = _CLASSIFIER.format("CosFaceLoss")
 
     def __init__(
-        self, num_classes: int, scale: Any = 64.0, margin: Any = 0.35, **kwargs: Any
+        self, num_classes: int, scale: TensorLike = 64.0, margin: TensorLike = 0.35, **kwargs: Any
     ) -> None:
         super().__init__(num_classes, scale, margin, **kwargs)

@@ -10,7 +10,8 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.cosine_similarity import cosines_shape, unrounded_cosines
 from tf_normops._ops.row_distance import L2_DISTANCE, SQUARED_L2_DISTANCE, row_count
 from tf_normops._tensors import COMPUTE_DTYPES
-from tf_normops.layers._base import Layer, Shape, register
+from tf_normops._types import Config, Masks, Shape, Tensors
+from tf_normops.layers._base import Layer, register
 
 
 class _PairLayer(Layer):
@@ -54,7 +55,7 @@ class _RowDistance(_PairLayer):
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         return (row_count(type(self).__name__, *self._pair(input_shape)), 1)
 
-    def compute_mask(self, inputs: Sequence[Any], mask: Sequence[Any] | None = None) -> Any:
+    def compute_mask(self, inputs: Tensors, mask: Masks | None = None) -> tf.Tensor | None:
         if mask is None or all(item is None for item in mask):
             return None
         # An input without a mask still counts: the other one may have a single row.
@@ -65,7 +66,7 @@ class _RowDistance(_PairLayer):
         return keras.ops.logical_and(x_rows, y_rows)
 
 
-def _any_in_row(mask: Any) -> Any:
+def _any_in_row(mask: tf.Tensor) -> tf.Tensor:
     return keras.ops.any(mask, axis=list(range(1, len(mask.shape))))
 
 
@@ -124,7 +125,7 @@ class CosineSimilarity(_PairLayer):
         x, y = map(tf.TensorShape, self._pair(input_shape))
         return cosines_shape(type(self).__name__, x, y, self.axis)
 
-    def compute_mask(self, inputs: Sequence[Any], mask: Sequence[Any] | None = None) -> Any:
+    def compute_mask(self, inputs: Tensors, mask: Masks | None = None) -> tf.Tensor | None:
         if mask is None or all(item is None for item in mask):
             return None
         x, y = (keras.ops.ones_like(tensor, "bool") for tensor in inputs)
@@ -137,5 +138,5 @@ class CosineSimilarity(_PairLayer):
                 kept = keras.ops.logical_and(kept, item)
         return keras.ops.any(kept, axis=self.axis)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "axis": self.axis, "epsilon": self.epsilon}

@@ -1,6 +1,6 @@
 """What the layers that add their own loss have in common."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -18,10 +18,10 @@ class Head(Layer):
     _form_with_a_loss: ClassVar[str]  # how to write the same model with a compiled loss
 
     @property
-    def metrics(self) -> Any:
+    def metrics(self) -> list[keras.Metric]:
         # Without a `y`, Keras drops the weights before the step. But each run asks for this.
         self._refuse_what_keras_would_ignore()
-        return super().metrics
+        return list(super().metrics)
 
     def _refuse_what_keras_would_ignore(self) -> None:
         run = keras_run()
@@ -49,8 +49,11 @@ def _has_own_training(model: keras.Model) -> bool:
     return any(getattr(type(model), name) is not getattr(keras.Model, name) for name in methods)
 
 
-def _is_accuracy(metric: Any) -> bool:
-    name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+def _is_accuracy(metric: object) -> bool:
+    if isinstance(metric, str):
+        name = metric
+    else:
+        name = getattr(metric, "__name__", type(metric).__name__)
     return name.lower() == "acc" or "accuracy" in name.lower()
 
 

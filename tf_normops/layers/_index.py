@@ -21,8 +21,9 @@ from tf_normops._runtime.scopes import is_export
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import size, with_shape
+from tf_normops._types import Config, IdLists, Shape, Size, TensorLike, Tensors
 from tf_normops.layers import _index_arguments as index_arguments
-from tf_normops.layers._base import Layer, Shape, register
+from tf_normops.layers._base import Layer, register
 from tf_normops.layers._index_arguments import Predicate
 
 # Several threads may each make the first use of an index, and only one store must come of that.
@@ -106,7 +107,9 @@ class NearestNeighbors(HasOwnEntries, Layer):
     @property
     def size(self) -> int:
         """The number of keys."""
-        return self._store.snapshot().size if self.built else 0
+        if self.built:
+            return self._store.snapshot().size
+        return 0
 
     def build(self, input_shape: Shape) -> None:
         name = type(self).__name__
@@ -125,19 +128,19 @@ class NearestNeighbors(HasOwnEntries, Layer):
                 self._store = store
         self._require_length(name, "the input", input_shape)
 
-    def _build_for(self, function: str, argument: str, shape: Any) -> None:
+    def _build_for(self, function: str, argument: str, shape: Shape) -> None:
         if not self.built:
             self.build((None, *shape[1:]))
         self._require_length(function, argument, shape)
 
-    def _require_length(self, function: str, argument: str, shape: Any) -> None:
+    def _require_length(self, function: str, argument: str, shape: Shape) -> None:
         length = self._store.layout.length
         if not tf.TensorShape(shape).is_compatible_with([None, length]):
             raise ValueError(
                 f"{function}: {argument} has shape {shape}, but this index takes (rows, {length})"
             )
 
-    def contents(self, ids: Any = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def contents(self, ids: TensorLike | None = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The keys, their ids and their attributes, in the order of adding.
 
         Args:
@@ -150,14 +153,17 @@ class NearestNeighbors(HasOwnEntries, Layer):
             return tf.zeros([0, 0], self.dtype), tf.zeros([0], tf.int64), tf.zeros([0, 0], tf.int64)
         snapshot = self._store.snapshot()
         held = snapshot.contents()
-        found = list(pieces(held, None if ids is None else snapshot.rows_of(ids)))
+        rows = None if ids is None else snapshot.rows_of(ids)
+        found = list(pieces(held, rows))
         if not found:
             found = [Columns(held.keys[:0], held.ids[:0], held.attributes[:0])]
         keys = tf.concat([piece.keys for piece in found], 0)
         ids = tf.concat([piece.ids for piece in found], 0)
         return keys, ids, tf.concat([piece.attributes for piece in found], 0)
 
-    def add(self, keys: Any, ids: Any = None, attributes: Any = None) -> None:
+    def add(
+        self, keys: TensorLike, ids: TensorLike | None = None, attributes: TensorLike | None = None
+    ) -> None:
         """Adds keys.
 
         Args:
@@ -168,18 +174,22 @@ class NearestNeighbors(HasOwnEntries, Layer):
         """
         self._put(self._require_eager("add"), keys, ids, attributes, replaces=False)
 
-    def update(self, keys: Any, ids: Any, attributes: Any = None) -> None:
+    def update(
+        self, keys: TensorLike, ids: TensorLike, attributes: TensorLike | None = None
+    ) -> None:
         """Removes every key that has one of these ids, and adds these keys."""
         name = self._require_eager("update")
         if ids is None:
             raise ValueError(f"{name}: ids is None, but must say which keys to replace")
         self._put(name, keys, ids, attributes, replaces=True)
 
-    def remove(self, ids: Any) -> int:
+    def remove(self, ids: TensorLike) -> int:
         """Removes every key that has one of these ids, and returns how many there were."""
         name = self._require_eager("remove")
         ids = arguments.integer_array(name, "ids", ids).ravel()
-        return self._store.change(name, None, ids) if self.built else 0
+        if self.built:
+            return self._store.change(name, None, ids)
+        return 0
 
     def reset(self) -> None:
         """Removes all keys, and starts the default ids anew.
@@ -198,27 +208,40 @@ class NearestNeighbors(HasOwnEntries, Layer):
             raise RuntimeError(f"{name}: it must be called eagerly, and not inside a tf.function")
         return name
 
-    def _put(self, name: str, keys: Any, ids: Any, attributes: Any, replaces: bool) -> None:
+    def _put(
+        self, name: str, keys: TensorLike, ids: TensorLike, attributes: TensorLike, replaces: bool
+    ) -> None:
         added = index_arguments.added_keys(name, keys, ids, attributes, tf.as_dtype(self.dtype))
         if added.keys.shape == (0, 0):  # as from an unused index, which knows no length
             return
         self._build_for(name, "keys", added.keys.shape)
         if len(added.keys) or added.attributes.shape[1]:
-            self._store.change(name, added, added.ids if replaces else None)
+            removed_ids = added.ids if replaces else None
+            self._store.change(name, added, removed_ids)
 
     @unconverted
     def __call__(
-        self, queries: Any, exclude: Any = None, where: Any = None, k: Any = None, **kwargs: Any
-    ) -> Any:
+        self,
+        queries: TensorLike,
+        exclude: IdLists | None = None,
+        where: TensorLike | Predicate | None = None,
+        k: Size | None = None,
+        **kwargs: Any,
+    ) -> Tensors:
         queries, filters = index_arguments.for_keras(
             type(self).__name__, queries, exclude, where, tf.as_dtype(self.dtype)
         )
         if k is not None:
             kwargs["k"] = index_arguments.k_for_keras(type(self).__name__, k)
-        return super().__call__(queries, **filters, **kwargs)
+        results: Tensors = super().__call__(queries, **filters, **kwargs)
+        return results
 
     def call(
-        self, queries: tf.Tensor, exclude: Any = None, where: Any = None, k: Any = None
+        self,
+        queries: tf.Tensor,
+        exclude: IdLists | None = None,
+        where: TensorLike | Predicate | None = None,
+        k: Size | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         name = type(self).__name__
         checks = arguments.Checks(name)
@@ -238,8 +261,9 @@ class NearestNeighbors(HasOwnEntries, Layer):
             wanted, is_valid = arguments.where(checks, where, queries)
 
         if tracing_for_xla():
+            where_columns = None if wanted is None else wanted.shape[1]
             with tf.init_scope():
-                self._store.prepare_for_xla(None if wanted is None else wanted.shape[1])
+                self._store.prepare_for_xla(where_columns)
         columns = self._store.columns_for_search(has_where=where is not None)
         if wanted is not None:
             wanted = _for_attributes(checks, wanted, columns)
@@ -268,7 +292,9 @@ class NearestNeighbors(HasOwnEntries, Layer):
             return tf.equal(size(columns.attributes, 1), 0) & tf.equal(columns.used, 0)
 
         if tf.executing_eagerly():
-            return columns.valid if not columns.attributes.shape[1] and is_new() else apply(None)
+            if not columns.attributes.shape[1] and is_new():
+                return columns.valid
+            return apply(None)
         if not tracing_for_xla() and not is_export():  # `reset` may yet free their number
             return tf.cond(is_new(), lambda: columns.valid, lambda: apply(None))
         with tf.init_scope():
@@ -284,13 +310,18 @@ class NearestNeighbors(HasOwnEntries, Layer):
         return (queries_shape[0], self.k), (queries_shape[0], self.k)
 
     def compute_output_spec(
-        self, queries: keras.KerasTensor, exclude: Any = None, where: Any = None, k: Any = None
-    ) -> tuple[Any, Any]:
-        k = self.k if k is None else k
+        self,
+        queries: keras.KerasTensor,
+        exclude: IdLists | None = None,
+        where: TensorLike | Predicate | None = None,
+        k: Size | None = None,
+    ) -> tuple[keras.KerasTensor, keras.KerasTensor]:
+        if k is None:
+            k = self.k
         shape = (queries.shape[0], k if isinstance(k, int) else None)
         return keras.KerasTensor(shape, self.dtype), keras.KerasTensor(shape, "int64")
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         options = {
             "k": self.k,
             "metric": self.metric,
@@ -321,7 +352,9 @@ class NearestNeighbors(HasOwnEntries, Layer):
     def _saved_entries(self, is_checkpoint: bool) -> dict[str, tf.Variable]:
         if not self.built:
             return {}
-        return self._entries.of_checkpoint if is_checkpoint else self._entries.of_saved_model
+        if is_checkpoint:
+            return self._entries.of_checkpoint
+        return self._entries.of_saved_model
 
     def _entry_dtype(self, name: str) -> tf.DType | None:
         if not index_checkpoint.is_entry(name):
@@ -341,7 +374,8 @@ class NearestNeighbors(HasOwnEntries, Layer):
 
 def _for_attributes(checks: arguments.Checks, where: tf.Tensor, columns: Columns) -> tf.Tensor:
     """An index that is still new takes any `where`, which is then cut to no columns."""
-    have, wanted = size(columns.attributes, 1), size(where, 1)
+    have = size(columns.attributes, 1)
+    wanted = size(where, 1)
     if isinstance(have, int) and isinstance(wanted, int) and have == wanted:
         return where
     is_new = tf.equal(columns.used, 0) & tf.equal(have, 0)

@@ -11,14 +11,20 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.search import Columns
 from tf_normops._runtime.private_api import called_from, unconverted
 from tf_normops._tensors import with_shape
-from tf_normops.layers._base import Shape
+from tf_normops._types import IdLists, Shape, Size, TensorLike
 
 Predicate = Callable[[tf.Tensor], tf.Tensor]
 # The stock search counts the places of a shortlist, many times k, in 32 bits.
 _MAX_K = 2**24
 
 
-def added_keys(function: str, keys: Any, ids: Any, attributes: Any, dtype: tf.DType) -> Columns:
+def added_keys(
+    function: str,
+    keys: TensorLike,
+    ids: TensorLike | None,
+    attributes: TensorLike | None,
+    dtype: tf.DType,
+) -> Columns:
     """As a part for a table. Its ids are None if they are to be the default ones."""
     arguments.refuse_unless_ordered(function, "keys", keys)
     keys = arguments.unpacked(keys)
@@ -39,7 +45,9 @@ def added_keys(function: str, keys: Any, ids: Any, attributes: Any, dtype: tf.DT
     return Columns(keys=keys, ids=ids, attributes=attributes)
 
 
-def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Shape]) -> np.ndarray:
+def _counting_numbers(
+    function: str, argument: str, value: TensorLike, shapes: list[Shape]
+) -> np.ndarray:
     """Integers from 0, in one of these shapes."""
     arguments.refuse_unless_ordered(function, argument, value)
     array = arguments.integer_array(
@@ -57,19 +65,21 @@ def _counting_numbers(function: str, argument: str, value: Any, shapes: list[Sha
     return array
 
 
-def constant_k(function: str, k: Any) -> int:
+def constant_k(function: str, k: object) -> int:
     value = arguments.integer(function, "k", k)
     if not 1 <= value <= _MAX_K:
         raise ValueError(f"{function}: k is {value}, but must be from 1 to {_MAX_K}")
     return value
 
 
-def k_for_keras(function: str, k: Any) -> Any:
+def k_for_keras(function: str, k: Size) -> Size:
     """A constant becomes an int, which a model's config can hold."""
-    return k if _is_symbolic(k) or arguments.is_variable(k) else constant_k(function, k)
+    if _is_symbolic(k) or arguments.is_variable(k):
+        return k
+    return constant_k(function, k)
 
 
-def k_or_tensor(checks: arguments.Checks, k: Any) -> int | tf.Tensor:
+def k_or_tensor(checks: arguments.Checks, k: Size) -> Size:
     function = checks.function
     if not arguments.is_variable(k):
         return constant_k(function, k)
@@ -91,7 +101,11 @@ def predicate_result(function: str, predicate: Predicate, attributes: tf.Tensor)
 
 @unconverted
 def for_keras(
-    function: str, queries: Any, exclude: Any, where: Any, dtype: tf.DType
+    function: str,
+    queries: TensorLike,
+    exclude: IdLists | None,
+    where: TensorLike | Predicate | None,
+    dtype: tf.DType,
 ) -> tuple[Any, dict[str, Any]]:
     """The queries, and the filters that are given, as Keras's `__call__` should see them.
 
@@ -105,16 +119,14 @@ def for_keras(
         }
     if not tf.is_tensor(queries):
         queries = arguments.real_tensor(function, "queries", queries, dtype)
-    convert = {"exclude": arguments.id_lists, "where": arguments.where_tensor}
-    return queries, {
-        name: value
-        if _is_symbolic(value) or (name == "where" and callable(value))
-        else convert[name](function, value)
-        for name, value in filters.items()
-    }
+    if exclude is not None and not _is_symbolic(exclude):
+        filters["exclude"] = arguments.id_lists(function, exclude)
+    if where is not None and not (_is_symbolic(where) or callable(where)):
+        filters["where"] = arguments.where_tensor(function, where)
+    return queries, filters
 
 
-def _is_symbolic(value: Any) -> bool:
+def _is_symbolic(value: object) -> bool:
     return isinstance(value, keras.KerasTensor)
 
 
@@ -139,7 +151,9 @@ def _in_a_model(function: str, argument: str, value: Any, queries: keras.KerasTe
         return value
     if argument == "exclude":
         is_dense = isinstance(value, np.ndarray) and value.dtype != object
-        return value if is_dense else arguments.checked_item(function, argument, value)
+        if is_dense:
+            return value
+        return arguments.checked_item(function, argument, value)
     values = arguments.where_tensor(function, value).numpy()
     if is_loading:  # before 0.4.0, every negative value matched all keys
         values = np.where(values < 0, arguments.ANY, values)

@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._tensors import COMPUTE_DTYPES
-from tf_normops.layers._base import Shape, register
+from tf_normops._types import Config, Shape, TensorLike
+from tf_normops.layers._base import register
 from tf_normops.layers._heads import Head, require_unrounded
 from tf_normops.losses._base import whole_vectors
 from tf_normops.losses._two_towers import losses_and_mean
 
 # Below this, CLIP's authors found that training became unstable.
-_LEAST_LEARNED_TEMPERATURE = 0.01
+_MIN_LEARNED_TEMPERATURE = 0.01
 
 
 @register
@@ -79,7 +80,7 @@ class InfoNCE(Head):
         """Its value now. One that is being learned goes on from the value that you set."""
         if not (self.learn_temperature and self.built):
             return self._initial
-        return max(math.exp(self.log_temperature.numpy().item()), self._least)
+        return max(math.exp(self.log_temperature.numpy().item()), self._minimum)
 
     @temperature.setter
     def temperature(self, value: float) -> None:
@@ -90,10 +91,10 @@ class InfoNCE(Head):
                 "to train it, pass learn_temperature=True"
             )
         self._initial = initial
-        self._least = min(initial, _LEAST_LEARNED_TEMPERATURE)
+        self._minimum = min(initial, _MIN_LEARNED_TEMPERATURE)
         if self.learn_temperature and self.built:
             self.log_temperature.assign(math.log(initial))
-            self.log_temperature.constraint = _AtLeast(math.log(self._least))
+            self.log_temperature.constraint = _AtLeast(math.log(self._minimum))
 
     def build(self, queries_shape: Shape, candidates_shape: Shape) -> None:
         if self.learn_temperature:
@@ -102,7 +103,7 @@ class InfoNCE(Head):
                 shape=(),
                 initializer=keras.initializers.Constant(math.log(self._initial)),
                 # Or it would sink far below the limit, and take as long to come back.
-                constraint=_AtLeast(math.log(self._least)),
+                constraint=_AtLeast(math.log(self._minimum)),
                 autocast=False,
             )
 
@@ -110,9 +111,9 @@ class InfoNCE(Head):
         self,
         queries: tf.Tensor,
         candidates: tf.Tensor,
-        ids: Any = None,
-        sampling_probability: Any = None,
-        weights: Any = None,
+        ids: TensorLike | None = None,
+        sampling_probability: TensorLike | None = None,
+        weights: TensorLike | None = None,
         queries_mask: tf.Tensor | None = None,
         candidates_mask: tf.Tensor | None = None,
     ) -> tf.Tensor:
@@ -129,7 +130,10 @@ class InfoNCE(Head):
         )
         if candidates.shape.rank == 2:
             candidates = tf.expand_dims(candidates, 1)
-            candidate_mask = None if candidate_mask is None else candidate_mask[:, None]
+            if candidate_mask is None:
+                candidate_mask = None
+            else:
+                candidate_mask = candidate_mask[:, None]
         losses, mean = losses_and_mean(
             name,
             queries,
@@ -147,23 +151,26 @@ class InfoNCE(Head):
         self.add_loss(mean)
         return losses
 
-    def _points(self, queries: Any, candidates: Any) -> list[tf.Tensor]:
+    def _points(self, queries: TensorLike, candidates: TensorLike) -> list[tf.Tensor]:
         """In the layer's own dtype, or in 16 bits if both are."""
         sides = [self._floats(side, self.dtype) for side in (queries, candidates)]
         self.compute_output_shape(*(side.shape for side in sides))
         stays = (
             sides[0].dtype == sides[1].dtype and COMPUTE_DTYPES.get(sides[0].dtype) == self.dtype
         )
-        return sides if stays else [tf.cast(side, self.dtype) for side in sides]
+        if stays:
+            return sides
+        return [tf.cast(side, self.dtype) for side in sides]
 
     def _learned_temperature(self) -> tf.Tensor:
         """The limit holds even if the weight was set by hand, and does not stop the gradient."""
         log = tf.convert_to_tensor(self.log_temperature)
-        value = tf.stop_gradient(tf.maximum(tf.exp(log), self._least))
+        value = tf.stop_gradient(tf.maximum(tf.exp(log), self._minimum))
         return value * tf.exp(log - tf.stop_gradient(log))
 
     def compute_output_shape(self, queries_shape: Shape, candidates_shape: Shape) -> Shape:
-        queries, candidates = tf.TensorShape(queries_shape), tf.TensorShape(candidates_shape)
+        queries = tf.TensorShape(queries_shape)
+        candidates = tf.TensorShape(candidates_shape)
         if not (
             queries.rank == 2
             and candidates.rank in (2, 3)
@@ -177,23 +184,23 @@ class InfoNCE(Head):
         return (queries[0],)
 
     def compute_output_spec(
-        self, queries: keras.KerasTensor, candidates: keras.KerasTensor, *_: Any, **__: Any
+        self, queries: keras.KerasTensor, candidates: keras.KerasTensor, *_: object, **__: object
     ) -> keras.KerasTensor:
         shape = self.compute_output_shape(queries.shape, candidates.shape)
         return keras.KerasTensor(shape, COMPUTE_DTYPES[tf.as_dtype(self.dtype)].name)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+    def compute_mask(self, inputs: object, mask: object = None) -> None:
         return None
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         names = "learn_temperature", "normalize", "symmetric", "across_replicas"
         options = {name: getattr(self, name) for name in names}
         return {**super().get_config(), "temperature": self._initial, **options}
 
 
 class _AtLeast(keras.constraints.Constraint):
-    def __init__(self, least: float) -> None:
-        self._least = least
+    def __init__(self, minimum: float) -> None:
+        self._minimum = minimum
 
     def __call__(self, weight: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(weight, self._least)
+        return tf.maximum(weight, self._minimum)

@@ -11,7 +11,8 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.group_norm import group_norm
 from tf_normops._ops.layer_norm import layer_norm, rms_norm
 from tf_normops._tensors import COMPUTE_DTYPES
-from tf_normops.layers._base import Shape, register
+from tf_normops._types import Shape
+from tf_normops.layers._base import register
 from tf_normops.layers._normalization import UnroundedInputLayer
 
 
@@ -32,7 +33,8 @@ def run_rms_norm(layer: keras.layers.RMSNormalization, x: tf.Tensor) -> tf.Tenso
 
 
 def run_group_norm(layer: keras.layers.GroupNormalization, x: tf.Tensor) -> tf.Tensor:
-    scale, offset = _weight(layer.gamma, x), _weight(layer.beta, x)
+    scale = _weight(layer.gamma, x)
+    offset = _weight(layer.beta, x)
     return group_norm(x, layer.groups, scale, offset, layer.axis, layer.epsilon)
 
 
@@ -48,7 +50,9 @@ def _weight(
         return None
     weight = tf.cast(tf.convert_to_tensor(variable), COMPUTE_DTYPES[x.dtype])
     is_permuted = shape and len(shape) > 1 and not weight.shape.is_compatible_with(shape)
-    return tf.reshape(weight, shape) if is_permuted else weight
+    if is_permuted:
+        return tf.reshape(weight, shape)
+    return weight
 
 
 class _KerasNormalization(UnroundedInputLayer):
@@ -134,7 +138,8 @@ class GroupNormalization(_KerasNormalization, keras.layers.GroupNormalization):
     _options_that_shape_weights = ("axis", "center", "scale")
 
     def build(self, input_shape: Shape) -> None:
-        name, shape = type(self).__name__, tf.TensorShape(input_shape)
+        name = type(self).__name__
+        shape = tf.TensorShape(input_shape)
         arguments.groups(name, self.groups, shape, arguments.channel_axis(name, self.axis, shape))
         super().build(input_shape)
 

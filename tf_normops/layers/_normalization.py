@@ -12,7 +12,8 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
-from tf_normops.layers._base import Layer, Shape, register
+from tf_normops._types import Config, Identifier, Shape
+from tf_normops.layers._base import Layer, register
 
 _UNKNOWN = tf.TensorShape(None)
 
@@ -27,7 +28,9 @@ class UnroundedInputLayer(Layer):
         """Only the result is rounded to a 16-bit compute dtype."""
         wide = COMPUTE_DTYPES[tf.as_dtype(self.compute_dtype)]
         x = self._floats(inputs, wide)
-        return tf.cast(x, wide) if x.dtype.is_floating and x.dtype != self.compute_dtype else x
+        if x.dtype.is_floating and x.dtype != self.compute_dtype:
+            return tf.cast(x, wide)
+        return x
 
 
 class _Normalization(UnroundedInputLayer):
@@ -41,7 +44,7 @@ class _Normalization(UnroundedInputLayer):
         arguments.axes(type(self).__name__, self.axis, tf.TensorShape(input_shape))
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         own = {"axis": self.axis, "epsilon": self.epsilon, "epsilon_mode": self.epsilon_mode}
         return {**super().get_config(), **own}
 
@@ -74,7 +77,9 @@ class L2Normalization(_Normalization):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         x = self._operand(inputs)
         y = l2_normalize(x, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
-        return y if x.dtype.is_complex else tf.cast(y, self.compute_dtype)
+        if x.dtype.is_complex:
+            return y
+        return tf.cast(y, self.compute_dtype)
 
 
 @register
@@ -104,9 +109,9 @@ class CrossChannelNormalization(_Normalization):
         epsilon: float = 1e-6,
         epsilon_mode: str = "add_squared",
         channel_shared: bool = False,
-        scale_initializer: Any = 20.0,
-        scale_regularizer: Any = None,
-        scale_constraint: Any = None,
+        scale_initializer: float | Identifier = 20.0,
+        scale_regularizer: Identifier = None,
+        scale_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         axis = arguments.axis(type(self).__name__, axis, _UNKNOWN)
@@ -142,7 +147,7 @@ class CrossChannelNormalization(_Normalization):
         y = cross_channel_norm(x, scale, self.axis, self.epsilon, epsilon_mode=self.epsilon_mode)
         return tf.cast(y, self.compute_dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "channel_shared": self.channel_shared,

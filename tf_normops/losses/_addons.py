@@ -1,9 +1,8 @@
 """Lets Keras load the losses under the names that TensorFlow Addons saved them by."""
 
-from typing import Any
-
 import keras
 
+from tf_normops._types import Config
 from tf_normops.losses._base import BatchLoss, Loss
 
 
@@ -12,7 +11,7 @@ def register_as_addons(cls: type[Loss]) -> None:
     # from being divided by the replicas.
     defaults = ("auto", "none") if issubclass(cls, BatchLoss) else ("auto",)
 
-    def from_config(config: dict[str, Any]) -> Any:
+    def from_config(config: Config) -> Loss:
         if config.get("reduction") in defaults:
             config = {key: value for key, value in config.items() if key != "reduction"}
         return cls.from_config(config)

@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.keras2 import called_from_keras2
 from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._types import Config, TensorLike
 from tf_normops.losses._batch import sample_weights
 from tf_normops.losses._replicas import replica_count
 
@@ -23,19 +24,23 @@ class Loss(keras.losses.Loss):
     _function: ClassVar[Callable[..., tf.Tensor]]
     _option_names: ClassVar[tuple[str, ...]]  # attributes, which the function takes as keywords
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
+    ) -> tf.Tensor:
         self._refuse_keras2()
         for argument, value in (("y_true", y_true), ("y_pred", y_pred)):
             arguments.refuse_unless_dense(type(self).__name__, argument, value)
         return self._reduced(y_true, y_pred, sample_weight)
 
-    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+    def _reduced(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike
+    ) -> tf.Tensor:
         return super().__call__(y_true, y_pred, sample_weight)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return type(self)._function(y_true, y_pred, **self._options())
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> Config:
         return {name: getattr(self, name) for name in self._option_names}
 
     def _refuse_keras2(self) -> None:
@@ -45,7 +50,7 @@ class Loss(keras.losses.Loss):
                 f"weights; use the function tf_normops.losses.{type(self)._function.__name__}"
             )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         # A variable is saved as its value: a loss has no weights.
         options = {
             name: value.numpy().item() if isinstance(value, tf.Variable | keras.Variable) else value
@@ -55,7 +60,7 @@ class Loss(keras.losses.Loss):
         return {**super().get_config(), "dtype": self.dtype, **serialized}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> "Loss":
         return cls(
             **{key: keras.saving.deserialize_keras_object(value) for key, value in config.items()}
         )
@@ -64,8 +69,11 @@ class Loss(keras.losses.Loss):
 class BatchLoss(Loss):
     """A loss whose terms depend on the whole batch, so that weights and masks must go into it."""
 
-    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
-        name, mask = type(self).__name__, getattr(y_pred, "_keras_mask", None)
+    def _reduced(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike
+    ) -> tf.Tensor:
+        name = type(self).__name__
+        mask = getattr(y_pred, "_keras_mask", None)
         if sample_weight is not None and self.reduction == "mean_with_sample_weight":
             raise ValueError(
                 f"{name}: reduction is 'mean_with_sample_weight', which this loss cannot apply to "
@@ -84,8 +92,13 @@ class BatchLoss(Loss):
             finally:
                 _weights.reset(token)
             # Keras's own losses divide by the replicas exactly when they take a mean.
-            replicas = 1 if self.reduction in (None, "none", "sum") else replica_count()
-            return loss / replicas if replicas > 1 else loss
+            if self.reduction in (None, "none", "sum"):
+                replicas = 1
+            else:
+                replicas = replica_count()
+            if replicas > 1:
+                return loss / replicas
+            return loss
 
     def _whole_samples(self, mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return whole_samples(mask, y_pred)
@@ -96,12 +109,16 @@ class BatchLoss(Loss):
         A GPU multiplies those faster. A subclass with a `call` of its own gets what Keras gives.
         """
         stays = COMPUTE_DTYPES.get(y_pred.dtype) == self.dtype and type(self).call is BatchLoss.call
-        return y_pred if stays else tf.cast(y_pred, self.dtype)
+        if stays:
+            return y_pred
+        return tf.cast(y_pred, self.dtype)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return self._weighted(y_true, y_pred, _weights.get())
 
-    def _weighted(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any) -> tf.Tensor:
+    def _weighted(
+        self, y_true: TensorLike, y_pred: tf.Tensor, sample_weight: TensorLike
+    ) -> tf.Tensor:
         return type(self)._function(y_true, y_pred, sample_weight=sample_weight, **self._options())
 
 

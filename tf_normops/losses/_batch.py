@@ -1,11 +1,12 @@
 """The arguments that the losses share: labels, weights and scalars."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
+from tf_normops._types import TensorLike
 from tf_normops.losses._replicas import gathered
 
 # From here on, neighbouring integers share a value.
@@ -13,7 +14,7 @@ _EXACT_BELOW = {tf.float16: 2**11, tf.bfloat16: 2**8, tf.float32: 2**24, tf.floa
 
 
 def column(
-    function: str, argument: str, value: Any, dtype_hint: tf.DType | None = None
+    function: str, argument: str, value: TensorLike, dtype_hint: tf.DType | None = None
 ) -> tf.Tensor:
     """`(B,)` or `(B, 1)` as `(B,)`."""
     values = arguments.tensor(function, argument, value, dtype_hint)
@@ -21,7 +22,9 @@ def column(
         raise ValueError(
             f"{function}: {argument} has shape {values.shape}, but must be (batch,) or (batch, 1)"
         )
-    return values if values.shape.rank == 1 else tf.reshape(values, tf.shape(values)[:1])
+    if values.shape.rank == 1:
+        return values
+    return tf.reshape(values, tf.shape(values)[:1])
 
 
 def as_ids(labels: tf.Tensor) -> tf.Tensor:
@@ -31,9 +34,8 @@ def as_ids(labels: tf.Tensor) -> tf.Tensor:
     if not labels.dtype.is_floating:
         return tf.cast(labels, tf.int64)
     labels = in_compute_type(tf.stop_gradient(labels))
-    bits = tf.cast(
-        tf.bitcast(labels, tf.int64 if labels.dtype == tf.float64 else tf.int32), tf.int64
-    )
+    same_size = tf.int64 if labels.dtype == tf.float64 else tf.int32
+    bits = tf.cast(tf.bitcast(labels, same_size), tf.int64)
     return tf.where(tf.equal(labels, 0), tf.zeros_like(bits), bits)  # 0.0 equals -0.0
 
 
@@ -53,12 +55,15 @@ def require_exact(
         f"integers{advice}. It holds"
     )
     exact = tf.abs(labels) < limit
-    checks.require(exact if mask is None else exact | ~mask, rule, labels)
+    if mask is not None:
+        exact |= ~mask
+    checks.require(exact, rule, labels)
 
 
-def sample_weights(function: str, value: Any, rows: tf.Tensor) -> tf.Tensor:
+def sample_weights(function: str, value: TensorLike | None, rows: tf.Tensor) -> tf.Tensor:
     """A weight for each of `rows`, in their compute type."""
-    dtype, count = COMPUTE_DTYPES[rows.dtype], rows.shape[0]
+    dtype = COMPUTE_DTYPES[rows.dtype]
+    count = rows.shape[0]
     shape = [size(rows)]
     if value is None:
         return tf.ones(shape, dtype)
@@ -73,26 +78,29 @@ def sample_weights(function: str, value: Any, rows: tf.Tensor) -> tf.Tensor:
 
 def blank_absent(rows: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """An absent sample may hold anything, even NaN, so its row becomes 0."""
-    return rows if mask is None else tf.where(mask[:, None], rows, tf.zeros([], rows.dtype))
+    if mask is None:
+        return rows
+    return tf.where(mask[:, None], rows, tf.zeros([], rows.dtype))
 
 
-def check_temperature(function: str, temperature: Any) -> None:
-    """If it is a constant. It runs no op, since that would fix TensorFlow's settings."""
+def check_temperature(function: str, temperature: TensorLike) -> None:
+    """Checks a constant only. It runs no op, since a first op freezes TensorFlow's settings."""
     value = arguments.constant(temperature)
     if value is not None and not value > 0:
         raise ValueError(f"{function}: temperature must be above 0, but is {value}")
 
 
-def constant_inverse(temperature: Any) -> float | None:
+def constant_inverse(temperature: TensorLike) -> float | None:
     value = arguments.constant(temperature)
     return 1 / value if value else None
 
 
-def inverse_temperature(checks: arguments.Checks, given: Any, dtype: tf.DType) -> tf.Tensor:
+def inverse_temperature(checks: arguments.Checks, given: TensorLike, dtype: tf.DType) -> tf.Tensor:
     temperature = arguments.scalar(checks.function, "temperature", given, dtype)
     known = tf.get_static_value(temperature)
     rule = "temperature must be above 0, but is"
-    checks.require((temperature if known is None else known) > 0, rule, temperature)
+    is_positive = temperature > 0 if known is None else known > 0
+    checks.require(is_positive, rule, temperature)
     return 1 / temperature
 
 
@@ -103,7 +111,12 @@ class Batch(NamedTuple):
 
 
 def labelled_batch(
-    function: str, cls: str, y_true: Any, y_pred: Any, sample_weight: Any, across_replicas: bool
+    function: str,
+    cls: str,
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    sample_weight: TensorLike | None,
+    across_replicas: bool,
 ) -> Batch:
     """`cls` names the function's Keras class."""
     embeddings = arguments.float_tensor(function, "y_pred", y_pred)

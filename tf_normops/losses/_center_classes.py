@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._tensors import size, with_shape
+from tf_normops._types import Size, TensorLike
 from tf_normops.losses._base import Loss, register, whole_samples
 from tf_normops.losses._batch import sample_weights
 from tf_normops.losses._center_losses import (
@@ -27,7 +28,7 @@ class _MarginLoss(Loss):
     _rule: ClassVar[MarginRule]
     _option_names = ("scale", "margin")
 
-    def __init__(self, scale: Any, margin: Any, **kwargs: Any) -> None:
+    def __init__(self, scale: TensorLike, margin: TensorLike, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale = scale
         self.margin = margin
@@ -35,11 +36,14 @@ class _MarginLoss(Loss):
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return self._losses(y_true, y_pred, None)
 
-    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+    def _reduced(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None
+    ) -> tf.Tensor:
         """As Keras does it, but the weights go into the op, whose gradient then needs one sweep."""
         if type(self).call is not _MarginLoss.call:
             return super()._reduced(y_true, y_pred, sample_weight)
-        name, mask = type(self).__name__, getattr(y_pred, "_keras_mask", None)
+        name = type(self).__name__
+        mask = getattr(y_pred, "_keras_mask", None)
         with keras.name_scope(self.name):
             y_pred = arguments.tensor(name, "y_pred", y_pred, self.dtype)
             # Even the size of the cosines must not be asked for, or they would be computed.
@@ -64,8 +68,11 @@ class _MarginLoss(Loss):
             count = tf.reduce_sum(counted) * replica_count()
             return tf.math.divide_no_nan(tf.reduce_sum(losses), count)
 
-    def _losses(self, y_true: Any, y_pred: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
-        name, options = type(self).__name__, (self.scale, self.margin, self._rule, weights)
+    def _losses(
+        self, y_true: TensorLike, y_pred: tf.Tensor, weights: tf.Tensor | None
+    ) -> tf.Tensor:
+        name = type(self).__name__
+        options = (self.scale, self.margin, self._rule, weights)
         if not y_pred.shape.is_compatible_with([None, None]):
             raise ValueError(
                 f"{name}: y_pred has shape {y_pred.shape}, but must be cosines of shape (batch, "
@@ -78,12 +85,13 @@ class _MarginLoss(Loss):
         if points is None:
             losses = loss_of_cosines(name, labels, cosines, *options)
         else:
-            losses = center_loss(name, labels, *points, *options)
+            embeddings, centers = points
+            losses = center_loss(name, labels, embeddings, centers, *options)
         return tf.cast(losses, self.dtype)
 
 
 def _class_numbers(
-    function: str, y_true: Any, classes: Any, weights: tf.Tensor | None
+    function: str, y_true: TensorLike, classes: Size, weights: tf.Tensor | None
 ) -> tf.Tensor:
     """One-hot rows become numbers. Where nothing can raise, any other row becomes -1."""
     y_true = arguments.tensor(function, "y_true", y_true)
@@ -130,10 +138,10 @@ class ArcFaceLoss(_MarginLoss):
     _function = arcface_loss
     _rule = ANGULAR_MARGIN
 
-    def __init__(self, scale: Any = 64.0, margin: Any = 0.5, **kwargs: Any) -> None:
+    def __init__(self, scale: TensorLike = 64.0, margin: TensorLike = 0.5, **kwargs: Any) -> None:
         super().__init__(scale, margin, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "margin":
             check_angle(type(self).__name__, value)
         super().__setattr__(name, value)
@@ -150,5 +158,5 @@ class CosFaceLoss(_MarginLoss):
     _function = cosface_loss
     _rule = ADDITIVE_MARGIN
 
-    def __init__(self, scale: Any = 64.0, margin: Any = 0.35, **kwargs: Any) -> None:
+    def __init__(self, scale: TensorLike = 64.0, margin: TensorLike = 0.35, **kwargs: Any) -> None:
         super().__init__(scale, margin, **kwargs)

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_entropy import cross_entropies, weighted, with_rows
 from tf_normops._ops.l2_normalize import directions, l2_normalize
-from tf_normops._ops.pairwise_logsumexp import hints_for
+from tf_normops._ops.pairwise_logsumexp import logit_spec
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.logsumexp import safe_logsumexp
 from tf_normops._stock.metrics import root
 from tf_normops._stock.normalize import BUILTIN_FLOOR
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
+from tf_normops._types import Size, TensorLike
 from tf_normops.losses._batch import blank_absent, require_exact
 
 
@@ -43,21 +44,25 @@ def points_behind(cosines: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
     return getattr(cosines, "_tf_normops_points", None)
 
 
-def _checked_points(function: str, y_pred: Any, centers: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _checked_points(
+    function: str, y_pred: TensorLike, centers: TensorLike
+) -> tuple[tf.Tensor, tf.Tensor]:
     # Under mixed precision the embeddings have 16 bits and the centres 32.
-    sides = [
-        in_compute_type(side)
-        if isinstance(side, tf.Tensor) and side.dtype in COMPUTE_DTYPES
-        else side
-        for side in (y_pred, centers)
-    ]
+    sides = [y_pred, centers]
+    for i, side in enumerate(sides):
+        if isinstance(side, tf.Tensor) and side.dtype in COMPUTE_DTYPES:
+            sides[i] = in_compute_type(side)
     return arguments.point_matrices(function, ("y_pred", "centers"), *sides)
 
 
 def _checked_labels(
-    checks: arguments.Checks, y_true: Any, rows: tf.Tensor, classes: Any, present: tf.Tensor | None
+    checks: arguments.Checks,
+    y_true: TensorLike,
+    rows: tf.Tensor,
+    classes: Size,
+    present: tf.Tensor | None,
 ) -> tf.Tensor:
-    """In int64. One that fails the check is clipped, since XLA goes on without raising."""
+    """The labels in int64. One that is invalid is clipped, since XLA goes on without raising."""
     given = arguments.tensor(checks.function, "y_true", y_true)
     given = arguments.one_for_each(checks.function, "y_true", given, rows)
     if present is not None:  # an absent sample may hold anything, such as a label of -1
@@ -81,16 +86,17 @@ def _checked_labels(
 
 def center_loss(
     function: str,
-    y_true: Any,
-    y_pred: Any,
-    centers: Any,
-    scale: Any,
-    margin: Any,
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    centers: TensorLike,
+    scale: TensorLike,
+    margin: TensorLike,
     rule: MarginRule,
     weights: tf.Tensor | None = None,
 ) -> tf.Tensor:
     """Each sample's weighted loss, by the fused op."""
-    checks, hints = arguments.Checks(function), hints_for(y_pred, True, arguments.constant(scale))
+    checks = arguments.Checks(function)
+    spec = logit_spec(y_pred, True, arguments.constant(scale))
     embeddings, centers = _checked_points(function, y_pred, centers)
     present = None if weights is None else tf.not_equal(weights, 0)
     embeddings = blank_absent(embeddings, present)
@@ -100,22 +106,30 @@ def center_loss(
 
     centers, shifts = rule.of_points(embeddings, centers, labels, margin)
     classes = tf.range(tf.cast(size(centers), tf.int64))
-    terms: dict[str, Any] = {"labels": labels, "offsets": scale * shifts, "weights": weights}
     return cross_entropies(
-        embeddings, centers, scale, labels, classes, normalize=True, hints=hints, **terms
+        embeddings,
+        centers,
+        scale,
+        labels,
+        classes,
+        normalize=True,
+        spec=spec,
+        labels=labels,
+        offsets=scale * shifts,
+        weights=weights,
     )
 
 
 def loss_of_cosines(
     function: str,
-    y_true: Any,
+    y_true: TensorLike,
     cosines: tf.Tensor,
-    scale: Any,
-    margin: Any,
+    scale: TensorLike,
+    margin: TensorLike,
     rule: MarginRule,
     weights: tf.Tensor | None,
 ) -> tf.Tensor:
-    """The same by the plain formula, on cosines of shape `(B, C)`."""
+    """`center_loss` by the plain formula, on cosines of shape `(B, C)`."""
     checks = arguments.Checks(function)
     present = None if weights is None else tf.not_equal(weights, 0)
     cosines = blank_absent(in_compute_type(cosines), present)
@@ -130,7 +144,7 @@ def loss_of_cosines(
     return weighted(tf.nn.softplus(wrong - right), weights)
 
 
-def check_angle(function: str, margin: Any) -> None:
+def check_angle(function: str, margin: TensorLike) -> None:
     """From π on, the right class would be made more likely, and the loss would fall to 0."""
     angle = arguments.constant(margin)
     if angle is not None and angle >= math.pi:
@@ -174,7 +188,11 @@ ANGULAR_MARGIN = MarginRule(
 
 @unconverted
 def arcface_loss(
-    y_true: Any, y_pred: Any, centers: Any, scale: Any = 64.0, margin: Any = 0.5
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    centers: TensorLike,
+    scale: TensorLike = 64.0,
+    margin: TensorLike = 0.5,
 ) -> tf.Tensor:
     """The cross-entropy over `scale * cos θ`, with `margin` added to the angle of the right class.
 
@@ -200,7 +218,11 @@ def arcface_loss(
 
 @unconverted
 def cosface_loss(
-    y_true: Any, y_pred: Any, centers: Any, scale: Any = 64.0, margin: Any = 0.35
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    centers: TensorLike,
+    scale: TensorLike = 64.0,
+    margin: TensorLike = 0.35,
 ) -> tf.Tensor:
     """As `arcface_loss`, with `cos θ - margin` for the right class.
 

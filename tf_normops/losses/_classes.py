@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._tensors import with_shape
+from tf_normops._types import TensorLike
 from tf_normops.losses._base import BatchLoss, Loss, register, whole_vectors
 from tf_normops.losses._batch import check_temperature, column, sample_weights
 from tf_normops.losses._info_nce import info_nce_loss
@@ -35,7 +36,7 @@ class TripletSemiHardLoss(BatchLoss):
 
     def __init__(
         self,
-        margin: Any = 1.0,
+        margin: TensorLike = 1.0,
         distance_metric: DistanceMetric = "L2",
         name: str | None = None,
         *,
@@ -63,7 +64,7 @@ class TripletHardLoss(BatchLoss):
 
     def __init__(
         self,
-        margin: Any = 1.0,
+        margin: TensorLike = 1.0,
         soft: bool = False,
         distance_metric: DistanceMetric = "L2",
         name: str | None = None,
@@ -93,7 +94,7 @@ class LiftedStructLoss(BatchLoss):
 
     def __init__(
         self,
-        margin: Any = 1.0,
+        margin: TensorLike = 1.0,
         name: str | None = None,
         *,
         across_replicas: bool = False,
@@ -117,7 +118,7 @@ class ContrastiveLoss(Loss):
 
     def __init__(
         self,
-        margin: Any = 1.0,
+        margin: TensorLike = 1.0,
         reduction: str | None = "sum_over_batch_size",
         name: str = "contrastive_loss",
         **kwargs: Any,
@@ -125,7 +126,9 @@ class ContrastiveLoss(Loss):
         super().__init__(reduction=reduction, name=name, **kwargs)
         self.margin = margin
 
-    def _reduced(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+    def _reduced(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None
+    ) -> tf.Tensor:
         # A pair that is absent may hold anything, and 0 times NaN would still be NaN.
         mask = getattr(y_pred, "_keras_mask", None)
         if sample_weight is None and mask is None:
@@ -164,7 +167,7 @@ class InfoNCELoss(BatchLoss):
 
     def __init__(
         self,
-        temperature: Any = 0.07,
+        temperature: TensorLike = 0.07,
         *,
         normalize: bool = True,
         symmetric: bool = False,
@@ -178,7 +181,9 @@ class InfoNCELoss(BatchLoss):
         self.symmetric = symmetric
         self.across_replicas = across_replicas
 
-    def _weighted(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any) -> tf.Tensor:
+    def _weighted(
+        self, y_true: TensorLike, y_pred: tf.Tensor, sample_weight: TensorLike | None
+    ) -> tf.Tensor:
         name = type(self).__name__
         if not y_pred.shape.is_compatible_with([None] * 3) or y_pred.shape[1:2] in ([0], [1]):
             raise ValueError(
@@ -188,7 +193,10 @@ class InfoNCELoss(BatchLoss):
             )
         queries, candidates = _split(with_shape(y_pred, [None] * 3))
         mask = getattr(y_pred, "_keras_mask", None)
-        masks = (None, None) if mask is None else _split(whole_vectors(mask, y_pred))
+        if mask is None:
+            masks = (None, None)
+        else:
+            masks = _split(whole_vectors(mask, y_pred))
         _, mean = losses_and_mean(
             name,
             queries,
@@ -226,7 +234,7 @@ class SupConLoss(BatchLoss):
     _option_names = ("temperature", "across_replicas")
 
     def __init__(
-        self, temperature: Any = 0.1, *, across_replicas: bool = False, **kwargs: Any
+        self, temperature: TensorLike = 0.1, *, across_replicas: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         check_temperature(type(self).__name__, temperature)

@@ -1,16 +1,16 @@
 """InfoNCE, the softmax loss whose wrong answers are the other candidates of the batch."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_entropy import cross_entropies, operands, weighted
-from tf_normops._ops.pairwise_logsumexp import hints_for, logsumexps
+from tf_normops._ops.pairwise_logsumexp import logit_spec, logsumexps
 from tf_normops._runtime.private_api import unconverted
-from tf_normops._stock.logsumexp import Hints, safe_logsumexp
+from tf_normops._stock.logsumexp import LogitSpec, safe_logsumexp
 from tf_normops._tensors import COMPUTE_DTYPES, first_rows, size, take_rows
+from tf_normops._types import TensorLike
 from tf_normops.losses._batch import (
     as_ids,
     blank_absent,
@@ -29,15 +29,15 @@ _NO_ID = -(2**63)
 
 @unconverted
 def info_nce_loss(
-    queries: Any,
-    candidates: Any,
-    temperature: Any = 0.07,
+    queries: TensorLike,
+    candidates: TensorLike,
+    temperature: TensorLike = 0.07,
     *,
     normalize: bool = True,
     symmetric: bool = False,
-    candidate_ids: Any = None,
-    sampling_probability: Any = None,
-    sample_weight: Any = None,
+    candidate_ids: TensorLike | None = None,
+    sampling_probability: TensorLike | None = None,
+    sample_weight: TensorLike | None = None,
     across_replicas: bool = False,
 ) -> tf.Tensor:
     """The cross-entropy of each query over the candidates, of which row i is right for query i.
@@ -66,9 +66,13 @@ def info_nce_loss(
     >>> print(f"{losses[0]:.2e}")
     9.36e-14
     """
-    function, names = "info_nce_loss", ("queries", "candidates")
+    function = "info_nce_loss"
+    names = ("queries", "candidates")
     queries, points = arguments.point_matrices(function, names, queries, candidates)
-    weights = None if sample_weight is None else sample_weights(function, sample_weight, queries)
+    if sample_weight is None:
+        weights = None
+    else:
+        weights = sample_weights(function, sample_weight, queries)
     ids = candidate_ids
     if ids is not None:
         ids = arguments.tensor(function, "candidate_ids", ids)
@@ -94,10 +98,10 @@ def info_nce(
     candidates: tf.Tensor,
     *,
     ids: tf.Tensor | None,
-    sampling_probability: Any,
+    sampling_probability: TensorLike | None,
     present: tf.Tensor | None,
     weights: tf.Tensor | None,
-    temperature: Any,
+    temperature: TensorLike,
     normalize: bool,
     symmetric: bool,
     across_replicas: bool,
@@ -108,7 +112,8 @@ def info_nce(
     `ids` are those of all candidates, or of the right ones alone, and count unless `ignores_ids` is
     true. `present` is a mask of the candidates. None stands for what the caller has not given.
     """
-    checks, dtype = arguments.Checks(function), COMPUTE_DTYPES[queries.dtype]
+    checks = arguments.Checks(function)
+    dtype = COMPUTE_DTYPES[queries.dtype]
     _require_a_candidate_for_each(checks, queries, candidates)
     if ids is None:
         ids = _distinct_ids(candidates, across_replicas)
@@ -119,7 +124,8 @@ def info_nce(
     bias = _checked_bias(checks, sampling_probability, candidates, present, dtype)
     scale = checks.guard(inverse_temperature(checks, temperature, dtype))
     has_bias = sampling_probability is not None
-    hints = hints_for(queries, normalize, None if has_bias else constant_inverse(temperature))
+    largest_logit = None if has_bias else constant_inverse(temperature)
+    spec = logit_spec(queries, normalize, largest_logit)
 
     right_ids = first_rows(ids, queries)
     offsets = first_rows(bias, queries) if has_bias else None
@@ -134,10 +140,19 @@ def info_nce(
         (candidates, bias, ids), first = gathered([candidates, bias, ids])
         labels = first + tf.cast(tf.range(size(queries)), tf.int64)
 
-    terms: dict[str, Any] = {"labels": labels, "bias": bias, "offsets": offsets, "weights": weights}
     loss = _both_ways if symmetric else cross_entropies
     return loss(
-        queries, candidates, scale, right_ids, ids, normalize=normalize, hints=hints, **terms
+        queries,
+        candidates,
+        scale,
+        right_ids,
+        ids,
+        normalize=normalize,
+        spec=spec,
+        labels=labels,
+        bias=bias,
+        offsets=offsets,
+        weights=weights,
     )
 
 
@@ -149,7 +164,7 @@ def _both_ways(
     y_ids: tf.Tensor,
     *,
     normalize: bool,
-    hints: Hints,
+    spec: LogitSpec,
     labels: tf.Tensor | None,
     bias: tf.Tensor,
     offsets: tf.Tensor | None,
@@ -160,31 +175,37 @@ def _both_ways(
     There are `labels` only if the candidates are those of all replicas.
     """
     x, y = operands(x, y, scale, normalize)
-    present = tf.ones([size(x)], tf.bool) if weights is None else tf.not_equal(weights, 0)
-    rows, columns = logsumexps(x, y, bias, x_ids, y_ids, present, hints)
+    if weights is None:
+        present = tf.ones([size(x)], tf.bool)
+    else:
+        present = tf.not_equal(weights, 0)
+    rows, columns = logsumexps(x, y, bias, x_ids, y_ids, present, spec)
     if labels is None:
-        own, columns = first_rows(y, x), first_rows(columns, x)
+        own = first_rows(y, x)
+        columns = first_rows(columns, x)
     else:
         (of_each_replica,), _ = gathered([columns[None]])
         columns = safe_logsumexp(of_each_replica, 0)
-        own, columns = take_rows(y, labels), take_rows(columns, labels)
+        own = take_rows(y, labels)
+        columns = take_rows(columns, labels)
     right = tf.reduce_sum(x * own, 1)
-    forward = tf.nn.softplus(rows - (right if offsets is None else right + offsets))
-    return weighted((forward + tf.nn.softplus(columns - right)) / 2, weights)
+    with_offsets = right if offsets is None else right + offsets
+    forward = tf.nn.softplus(rows - with_offsets)
+    reverse = tf.nn.softplus(columns - right)
+    return weighted((forward + reverse) / 2, weights)
 
 
 def _require_a_candidate_for_each(
     checks: arguments.Checks, queries: tf.Tensor, candidates: tf.Tensor
 ) -> None:
-    needed, given = size(queries), size(candidates)
-    rule = (
-        "there must be at least as many candidates as "
-        f"queries{f', {needed}' if isinstance(needed, int) else ''}, but their number is"
-    )
+    needed = size(queries)
+    given = size(candidates)
+    queries_named = f"queries, {needed}" if isinstance(needed, int) else "queries"
+    rule = f"there must be at least as many candidates as {queries_named}, but their number is"
     checks.require(given >= needed, rule, given)
 
 
-def _extended(values: tf.Tensor, filler: Any, candidates: tf.Tensor) -> tf.Tensor:
+def _extended(values: tf.Tensor, filler: int, candidates: tf.Tensor) -> tf.Tensor:
     """With `filler` for the candidates that `values` does not reach."""
     values_then_filler = tf.concat([values, tf.constant([filler], values.dtype)], 0)
     return tf.gather(values_then_filler, tf.minimum(tf.range(size(candidates)), size(values)))
@@ -197,7 +218,9 @@ def _present_candidates(weights: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
 
 def _distinct_ids(candidates: tf.Tensor, across_replicas: bool) -> tf.Tensor:
     rows = tf.cast(tf.range(size(candidates)), tf.int64)
-    return rows + replica_number() * _IDS_OF_A_REPLICA if across_replicas else rows
+    if across_replicas:
+        return rows + replica_number() * _IDS_OF_A_REPLICA
+    return rows
 
 
 def _checked_ids(
@@ -210,13 +233,21 @@ def _checked_ids(
         require_exact(checks, "candidate_ids", ids, mask)
         whole = tf.equal(ids, tf.floor(ids))
         rule = "candidate_ids must be whole numbers, but holds"
-        checks.require(whole if mask is None else whole | ~mask, rule, ids)
+        if mask is not None:
+            whole |= ~mask
+        checks.require(whole, rule, ids)
     has_all = points.shape[0] is not None and ids.shape[0] == points.shape[0]
-    return as_ids(ids) if has_all else _extended(as_ids(ids), _NO_ID, points)
+    if has_all:
+        return as_ids(ids)
+    return _extended(as_ids(ids), _NO_ID, points)
 
 
 def _checked_bias(
-    checks: arguments.Checks, given: Any, points: tf.Tensor, mask: tf.Tensor | None, dtype: tf.DType
+    checks: arguments.Checks,
+    given: TensorLike | None,
+    points: tf.Tensor,
+    mask: tf.Tensor | None,
+    dtype: tf.DType,
 ) -> tf.Tensor:
     """The correction for how likely each candidate is to be sampled."""
     if given is None:
@@ -224,6 +255,7 @@ def _checked_bias(
     name = "sampling_probability"
     probability = tf.cast(arguments.tensor(checks.function, name, given, dtype), dtype)
     probability = arguments.one_for_each(checks.function, name, probability, points)
-    probability = probability if mask is None else tf.where(mask, probability, 1)
+    if mask is not None:
+        probability = tf.where(mask, probability, 1)
     checks.require(probability > 0, f"{name} must be above 0, but holds", probability)
     return -tf.math.log(probability)

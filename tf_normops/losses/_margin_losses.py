@@ -1,7 +1,6 @@
 """The losses of TensorFlow Addons as functions: triplet, lifted and contrastive."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +10,7 @@ from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._stock.mining import mine_matrix
 from tf_normops._tensors import in_compute_type
+from tf_normops._types import TensorLike
 from tf_normops.losses._batch import Batch, column, labelled_batch
 from tf_normops.losses._replicas import as_function_result
 
@@ -20,7 +20,7 @@ _METRICS = {"L2": "euclidean", "squared-L2": "sqeuclidean", "angular": "cosine"}
 _METRICS |= {name: name for name in DISTANCES}
 
 
-def check_distance_metric(function: str, metric: Any) -> None:
+def check_distance_metric(function: str, metric: object) -> None:
     if not callable(metric) and not (isinstance(metric, str) and metric in _METRICS):
         raise ValueError(
             f"{function}: distance_metric is {metric!r}, but must be a callable or one of "
@@ -28,7 +28,9 @@ def check_distance_metric(function: str, metric: Any) -> None:
         )
 
 
-def _mine(function: str, batch: Batch, margin: Any, rule: str, metric: DistanceMetric) -> tf.Tensor:
+def _mine(
+    function: str, batch: Batch, margin: TensorLike, rule: str, metric: DistanceMetric
+) -> tf.Tensor:
     check_distance_metric(function, metric)
     margin = arguments.scalar(function, "margin", margin, batch.weights.dtype)
     if isinstance(metric, str):
@@ -40,12 +42,12 @@ def _mine(function: str, batch: Batch, margin: Any, rule: str, metric: DistanceM
 
 @unconverted
 def triplet_semihard_loss(
-    y_true: Any,
-    y_pred: Any,
-    margin: Any = 1.0,
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    margin: TensorLike = 1.0,
     distance_metric: DistanceMetric = "L2",
     *,
-    sample_weight: Any = None,
+    sample_weight: TensorLike | None = None,
     across_replicas: bool = False,
 ) -> tf.Tensor:
     """The mean over positive pairs (a, p) of `max(margin + d_ap - d_an, 0)`.
@@ -79,13 +81,13 @@ def triplet_semihard_loss(
 
 @unconverted
 def triplet_hard_loss(
-    y_true: Any,
-    y_pred: Any,
-    margin: Any = 1.0,
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    margin: TensorLike = 1.0,
     soft: bool = False,
     distance_metric: DistanceMetric = "L2",
     *,
-    sample_weight: Any = None,
+    sample_weight: TensorLike | None = None,
     across_replicas: bool = False,
 ) -> tf.Tensor:
     """The mean over anchors of `max(gap + margin, 0)`, or of `softplus(gap)` if `soft`.
@@ -101,18 +103,19 @@ def triplet_hard_loss(
     batch = labelled_batch(
         function, "TripletHardLoss", y_true, y_pred, sample_weight, across_replicas
     )
-    return _mine(function, batch, margin, "soft_hard" if soft else "hard", distance_metric)
+    rule = "soft_hard" if soft else "hard"
+    return _mine(function, batch, margin, rule, distance_metric)
 
 
 @unconverted
 def lifted_struct_loss(
-    y_true: Any = None,
-    y_pred: Any = None,
-    margin: Any = 1.0,
+    y_true: TensorLike | None = None,
+    y_pred: TensorLike | None = None,
+    margin: TensorLike = 1.0,
     *,
-    labels: Any = None,
-    embeddings: Any = None,
-    sample_weight: Any = None,
+    labels: TensorLike | None = None,
+    embeddings: TensorLike | None = None,
+    sample_weight: TensorLike | None = None,
     across_replicas: bool = False,
 ) -> tf.Tensor:
     """Half the mean over positive pairs (i, j) of `max(J, 0)²`.
@@ -130,7 +133,10 @@ def lifted_struct_loss(
         raise TypeError(
             f"{function}: give either y_true or labels, and either y_pred or embeddings"
         )
-    y_true, y_pred = y_true if labels is None else labels, embeddings if y_pred is None else y_pred
+    if labels is not None:
+        y_true = labels
+    if y_pred is None:
+        y_pred = embeddings
     batch = labelled_batch(
         function, "LiftedStructLoss", y_true, y_pred, sample_weight, across_replicas
     )
@@ -138,7 +144,7 @@ def lifted_struct_loss(
 
 
 @unconverted
-def contrastive_loss(y_true: Any, y_pred: Any, margin: Any = 1.0) -> tf.Tensor:
+def contrastive_loss(y_true: TensorLike, y_pred: TensorLike, margin: TensorLike = 1.0) -> tf.Tensor:
     """`y d² + (1 - y) max(margin - d, 0)²` for each pair.
 
     Args:

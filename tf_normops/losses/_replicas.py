@@ -17,7 +17,9 @@ from tf_normops._tensors import COMPUTE_DTYPES, size, with_shape
 def replica_count() -> int:
     """The replicas that are running this code together; 1 outside `strategy.run`."""
     context = tf.distribute.get_replica_context()
-    return 1 if context is None else int(context.num_replicas_in_sync)
+    if context is None:
+        return 1
+    return int(context.num_replicas_in_sync)
 
 
 def replica_number() -> tf.Tensor:
@@ -26,7 +28,7 @@ def replica_number() -> tf.Tensor:
 
 
 def summed(tensor: tf.Tensor) -> tf.Tensor:
-    """Over the replicas, each of which gets the sum.
+    """The sum over the replicas, which each of them gets.
 
     TensorFlow's own all_reduce hands over to the other replicas' threads. Those share each Keras
     layer's list of added losses, and would overwrite this replica's. XLA cannot hand over at all.
@@ -43,10 +45,12 @@ def summed(tensor: tf.Tensor) -> tf.Tensor:
     def differentiable(tensor: tf.Tensor) -> Any:
         return add_up(tensor), unconverted(lambda upstream: summed(tf.convert_to_tensor(upstream)))
 
-    return differentiable(tensor) if tensor.dtype.is_floating else add_up(tensor)
+    if tensor.dtype.is_floating:
+        return differentiable(tensor)
+    return add_up(tensor)
 
 
-def gathered(tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+def gathered(tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
     """The rows of all replicas, in their order, and where this replica's own begin.
 
     The tensors have equally many rows. A gradient goes back to the row's own replica.
@@ -66,8 +70,9 @@ def gathered(tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
 
 
 def _rows_of_other_replicas(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Of those before this one, and of those after it."""
-    own, number = tf.cast(size(tensor), tf.int64), replica_number()
+    """The number of rows on the replicas before this one, and on those after it."""
+    own = tf.cast(size(tensor), tf.int64)
+    number = replica_number()
     if tracing_for_xla():  # whose shapes cannot depend on another replica, so all must be equal
         return own * number, own * (replica_count() - 1 - number)
     replicas = tf.range(replica_count(), dtype=tf.int64)
@@ -78,4 +83,6 @@ def _rows_of_other_replicas(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def as_function_result(loss: tf.Tensor) -> tf.Tensor:
     """On several replicas a scalar loss gets shape (1,), since Keras divides no scalar by them."""
-    return loss if replica_count() == 1 else tf.reshape(loss, [1])
+    if replica_count() == 1:
+        return loss
+    return tf.reshape(loss, [1])

@@ -1,16 +1,16 @@
 """The supervised contrastive loss."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.cross_entropy import cross_entropies
 from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.pairwise_logsumexp import hints_for
+from tf_normops._ops.pairwise_logsumexp import logit_spec
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import size
+from tf_normops._types import TensorLike
 from tf_normops.losses._batch import (
     blank_absent,
     constant_inverse,
@@ -22,11 +22,11 @@ from tf_normops.losses._replicas import as_function_result
 
 @unconverted
 def supcon_loss(
-    y_true: Any,
-    y_pred: Any,
-    temperature: Any = 0.1,
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    temperature: TensorLike = 0.1,
     *,
-    sample_weight: Any = None,
+    sample_weight: TensorLike | None = None,
     across_replicas: bool = False,
 ) -> tf.Tensor:
     """The supervised contrastive loss. With two views to a label it is SimCLR's NT-Xent.
@@ -45,7 +45,7 @@ def supcon_loss(
     )
     scale = checks.guard(inverse_temperature(checks, temperature, weights.dtype))
     present = tf.not_equal(weights, 0)
-    hints = hints_for(embeddings, True, constant_inverse(temperature))
+    spec = logit_spec(embeddings, True, constant_inverse(temperature))
     mask = present if sample_weight is not None or across_replicas else None
 
     unit = directions(blank_absent(embeddings, mask))
@@ -55,9 +55,19 @@ def supcon_loss(
     row = tf.cast(tf.range(size(labels)), tf.int64)
     bias = tf.where(present, tf.zeros([], unit.dtype), -math.inf)
     scaled = unit * scale
-    options: dict[str, Any] = {"normalize": False, "hints": hints, "has_right_keys": False}
     one = tf.ones([], unit.dtype)
-    log_sums = cross_entropies(scaled, unit, one, row, row, bias=bias, weights=weights, **options)
+    log_sums = cross_entropies(
+        scaled,
+        unit,
+        one,
+        row,
+        row,
+        bias=bias,
+        weights=weights,
+        normalize=False,
+        spec=spec,
+        has_right_keys=False,
+    )
     positives = tf.reduce_sum(scaled * classes.mean_of_positives(unit, mask), 1)
     total = tf.reduce_sum(log_sums - weights * positives)
     count = tf.reduce_sum(tf.cast(anchors, total.dtype))
@@ -74,7 +84,8 @@ class _Classes:
             tf.not_equal(ordered, tf.concat([ordered[:1], ordered[:-1]], 0)), tf.int32
         )
         self._numbers = tf.math.unsorted_segment_sum(tf.cumsum(changes), order, size(labels))
-        self._sizes, self._total = self._sum_over_own_class(present), tf.reduce_sum(present)
+        self._sizes = self._sum_over_own_class(present)
+        self._total = tf.reduce_sum(present)
 
     def _sum_over_own_class(self, values: tf.Tensor) -> tf.Tensor:
         sums = tf.math.unsorted_segment_sum(values, self._numbers, size(self._numbers))
@@ -84,7 +95,7 @@ class _Classes:
         return (self._sizes > 1) & (self._sizes < self._total)
 
     def mean_of_positives(self, points: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        """For each sample, that of the others of its class."""
+        """For each sample, the mean of the other points of its class."""
         sizes = self._sizes[:, None]
         # The sum is taken about a first estimate of the mean, or a large class would lose digits.
         estimate = self._sum_over_own_class(tf.stop_gradient(points)) / tf.maximum(sizes, 1)

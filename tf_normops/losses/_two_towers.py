@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import size
+from tf_normops._types import TensorLike
 from tf_normops.losses._batch import as_ids, sample_weights
 from tf_normops.losses._info_nce import info_nce
 from tf_normops.losses._replicas import gathered, summed
@@ -20,12 +21,12 @@ def losses_and_mean(
     queries: tf.Tensor,
     candidates: tf.Tensor,
     *,
-    ids: Any,
-    weights: Any,
+    ids: TensorLike | None,
+    weights: TensorLike | None,
     query_mask: tf.Tensor | None,
     candidate_mask: tf.Tensor | None,
     across_replicas: bool,
-    sampling_probability: Any = None,
+    sampling_probability: TensorLike | None = None,
     ids_may_be_dummies: bool = False,
     **options: Any,
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -56,7 +57,10 @@ def losses_and_mean(
     if sampling_probability is not None:
         name = "sampling_probability"
         sampling_probability = _table(function, name, sampling_probability, candidates)
-    present = tf.ones([size(candidates), size(candidates, 1)], tf.bool) if masks else None
+    if masks:
+        present = tf.ones([size(candidates), size(candidates, 1)], tf.bool)
+    else:
+        present = None
     for mask in masks:
         present &= mask
 
@@ -72,15 +76,20 @@ def losses_and_mean(
         ignores_ids=ignores_ids,
         **options,
     )
-    count = size(queries) if weights is None else tf.math.count_nonzero(weights)
+    if weights is None:
+        count = size(queries)
+    else:
+        count = tf.math.count_nonzero(weights)
     sums = tf.stack([tf.reduce_sum(losses), tf.cast(count, losses.dtype)])
-    total, count = tf.unstack(summed(sums) if across_replicas else sums, 2)
+    if across_replicas:
+        sums = summed(sums)
+    total, count = tf.unstack(sums, 2)
     return losses, total / tf.maximum(count, 1)
 
 
 def _weights(
     function: str,
-    given: Any,
+    given: TensorLike | None,
     queries: tf.Tensor,
     query_mask: tf.Tensor | None,
     candidate_mask: tf.Tensor | None,
@@ -97,16 +106,18 @@ def _weights(
 
 
 def _are_all_equal(ids: tf.Tensor, weights: tf.Tensor | None, across_replicas: bool) -> tf.Tensor:
-    """Those of the queries that are present."""
+    """Whether the queries that are present have one id throughout."""
     lows = highs = as_ids(ids)
     if weights is not None:
         is_present = tf.not_equal(weights, 0)[:, None]
         lows = tf.where(is_present, lows, tf.int64.max)
         highs = tf.where(is_present, highs, tf.int64.min)
-    low, high = tf.reduce_min(lows), tf.reduce_max(highs)
+    low = tf.reduce_min(lows)
+    high = tf.reduce_max(highs)
     if across_replicas:
         (lows, highs), _ = gathered([tf.reshape(low, [1]), tf.reshape(high, [1])])
-        low, high = tf.reduce_min(lows), tf.reduce_max(highs)
+        low = tf.reduce_min(lows)
+        high = tf.reduce_max(highs)
     return low >= high
 
 
@@ -116,11 +127,17 @@ def _padding_masks(ids: tf.Tensor, ignores_ids: tf.Tensor | None) -> list[tf.Ten
     if not is_signed or ids.shape[1] == 1:
         return []
     mask = tf.not_equal(ids, _PADDING_ID) | tf.equal(tf.range(size(ids, 1)), 0)
-    return [mask if ignores_ids is None else mask | ignores_ids]
+    if ignores_ids is not None:
+        mask |= ignores_ids
+    return [mask]
 
 
 def _table(
-    function: str, argument: str, value: Any, points: tf.Tensor, right_ones_suffice: bool = False
+    function: str,
+    argument: str,
+    value: TensorLike,
+    points: tf.Tensor,
+    right_ones_suffice: bool = False,
 ) -> tf.Tensor:
     """One value for each of `points`, as `(B, C)`. Given `(B,)`, it is `(B, 1)`."""
     values = arguments.tensor(function, argument, value)
@@ -136,7 +153,7 @@ def _table(
     return tf.ensure_shape(table, [rows, columns])
 
 
-def _by_columns(table: tf.Tensor | None) -> Any:
+def _by_columns(table: tf.Tensor | None) -> tf.Tensor:
     """`(B, C, ...)` as `(C * B, ...)`: the candidates of all queries, column after column."""
     if table is None:
         return None
