@@ -10,6 +10,7 @@ import tempfile
 import time
 import timeit
 from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,7 +18,8 @@ import tensorflow as tf
 
 import tf_normops
 from benchmarks.common import real_data
-from benchmarks.common.steps import resident_bytes
+from benchmarks.common.steps import resident_bytes, traced
+from benchmarks.common.timing import Runner
 from tf_normops import ANY
 from tf_normops.layers import NearestNeighbors
 
@@ -27,6 +29,15 @@ def index_of(keys: np.ndarray, ids: np.ndarray | None = None) -> NearestNeighbor
     index = NearestNeighbors(10)
     index.add(keys, ids, np.random.default_rng(0).integers([100, 2], size=(len(keys), 2)))
     return index
+
+
+def filtered_search(
+    index: NearestNeighbors, queries: tf.Tensor, argument: str, value: Any
+) -> Runner:
+    if callable(value):
+        return partial(traced(partial(index, where=value), queries), queries)
+    inputs = queries, value if tf.is_tensor(value) else tf.constant(value)
+    return partial(traced(lambda x, given: index(x, **{argument: given}), *inputs), *inputs)
 
 
 def filters(form: str) -> None:
@@ -85,13 +96,10 @@ def filters(form: str) -> None:
     for case, (searched, asked, argument, value) in cases.items():
         if not chosen(f"{case}, {form}"):
             continue
-        given = {argument: value if tf.is_tensor(value) or callable(value) else tf.constant(value)}
         with tf_normops.portable() if form == "stock form" else contextlib.nullcontext():
             runners = {
-                name: partial(
-                    tf.function(searched).get_concrete_function(asked, **options), asked, **options
-                )
-                for name, options in [("ours", given), ("unfiltered", {})]
+                "ours": filtered_search(searched, asked, argument, value),
+                "unfiltered": partial(traced(searched, asked), asked),
             }
         table.add(case, runners, 3 if asked is many else 5)
 
@@ -106,7 +114,7 @@ def distinct_ids(form: str) -> None:
         index = NearestNeighbors(10, distinct_ids=distinct)
         index.add(chunks, documents)
         with tf_normops.portable() if form == "stock form" else contextlib.nullcontext():
-            runners[name] = partial(tf.function(index).get_concrete_function(queries), queries)
+            runners[name] = partial(traced(index, queries), queries)
     Table(f"Distinct ids, by the {form}", "repeated ids").add("10 documents", runners, 5)
 
 

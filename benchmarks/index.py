@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.common import real_data
+from benchmarks.common.steps import traced
 from benchmarks.common.timing import Runner
 from tf_normops._retrieval import sketches
 from tf_normops.layers import NearestNeighbors
@@ -74,7 +75,7 @@ def compare(
         arrays = np.split(queries, QUERIES // rows)
         tensors = list(map(tf.constant, arrays))
         runners = {
-            form: in_turn(tf.function(layer).get_concrete_function(tensors[0]), tensors)
+            form: in_turn(traced(layer, tensors[0]), tensors)
             for form, layer in [("ours", index), ("no sketches", plain)]
         }
         if graph is not None:
@@ -83,8 +84,7 @@ def compare(
             runners["bare matmul"] = in_turn(
                 lambda x: tf.matmul(x, stored, transpose_b=True), tensors
             )
-            nothing = tf.function(tf.negative).get_concrete_function(tensors[0])
-            runners["an empty call"] = in_turn(nothing, tensors)
+            runners["an empty call"] = in_turn(traced(tf.negative, tensors[0]), tensors)
         table.add(f"{name}, {len(keys):,} x {keys.shape[1]}, {rows} at once", runners)
 
 

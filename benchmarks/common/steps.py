@@ -27,6 +27,15 @@ def tf_step(
     return lambda: run()[0]
 
 
+def traced(function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:
+    """Its concrete function for such inputs, traced in the scopes that are open now.
+
+    The wrapper hides optional arguments. TensorFlow would otherwise fail to match them at each
+    call, and spend milliseconds on a message that prints the inputs and is then dropped.
+    """
+    return tf.function(lambda *inputs: function(*inputs)).get_concrete_function(*inputs)
+
+
 def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Runner:
     import torch  # only the benchmarks that need it pay for the import
 

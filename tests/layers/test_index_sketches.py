@@ -86,9 +86,10 @@ def test_with_a_capacity_they_are_fitted_again_as_the_index_grows(jit_compile):
     index.add(KEYS[8500:])
     check_sketched_search(search, KEYS[-2:], KEYS)
     assert columns(index).sketch_width == 16
+    captured_before = np.linalg.norm(drifted @ columns(index).axes.numpy())
     index.add(drifted)
     check_sketched_search(search, drifted[:2], np.r_[KEYS, drifted])
-    assert columns(index).sketch_width == 32
+    assert np.linalg.norm(drifted @ columns(index).axes.numpy()) > 2 * captured_before
     assert [column.shape for column in columns(index)] == shapes
 
 

@@ -1,5 +1,6 @@
 """The search op, with all that an index needs of it, and the op that encodes an index's keys."""
 
+import functools
 import math
 import os
 import sys
@@ -130,7 +131,8 @@ def search(
 def _call_kernel(
     kernel: Kernel, *given: tf.Tensor | None, k: Size, exclude_self: bool, **attrs: Any
 ) -> Tensors:
-    inputs = SearchInputs(*given)._replace(places=tf.zeros([k, 0], tf.int32))
+    places = _empty((k, 0), tf.int32) if isinstance(k, int) else tf.zeros([k, 0], tf.int32)
+    inputs = SearchInputs(*given)._replace(places=places)
     parts = eager_parts(inputs.queries, inputs.keys, k)
     if len(parts) == 1:
         return kernel(*_with_empty_inputs(inputs), exclude_self=exclude_self, **attrs)
@@ -171,7 +173,16 @@ def _with_empty_inputs(inputs: SearchInputs) -> list[tf.Tensor | Tensors]:
 
 
 def _empty(shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
+    """An eager call shares these, since making them would take longer than a small search."""
+    if tf.executing_eagerly():
+        return _shared_empty(shape, dtype)
     return tf.constant(np.empty(shape, dtype.as_numpy_dtype))
+
+
+@functools.lru_cache(64)
+def _shared_empty(shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
+    with tf.device(HOST):
+        return tf.zeros(shape, dtype)
 
 
 def encode_keys(

@@ -22,9 +22,11 @@ _ITERATIONS = 2
 # beat is about that of this many.
 _TRIAL_QUERIES = 32
 _TRIAL_K = 40
-# In the time for one byte of one key: the test of a sketch's tail, and one byte of a survivor.
+# Costs, in the time for one byte of one sketch. A survivor's codes lie apart from the others', so
+# it pays for a wait on memory and then for each of its bytes.
 _TAIL_COST = 24
-_SURVIVOR_COST = 5
+_SURVIVOR_WAIT = 1500
+_SURVIVOR_BYTE_COST = 2.5
 # Sketches are made only if the search then takes at most this share of its time by the codes.
 _MAX_COST_SHARE = 0.8
 
@@ -96,6 +98,7 @@ def _cheapest_width(
         needed = needed + (sample_squares - rival_squares[:, None]) / 2
 
     length = len(basis)
+    survivor_cost = _SURVIVOR_WAIT + _SURVIVOR_BYTE_COST * length
     costs = {0: _MAX_COST_SHARE * length}
     products = np.zeros((len(queries), len(sample)), np.float32)
     query_parts = queries @ basis
@@ -107,5 +110,5 @@ def _cheapest_width(
         query_squares = np.maximum(query_squares - (of_queries**2).sum(1), 0)
         sample_squares = np.maximum(sample_squares - (of_sample**2).sum(1), 0)
         surviving = np.mean(products + np.sqrt(np.outer(query_squares, sample_squares)) >= needed)
-        costs[width] = width + _TAIL_COST + float(surviving) * _SURVIVOR_COST * length
+        costs[width] = width + _TAIL_COST + float(surviving) * survivor_cost
     return min(costs, key=costs.__getitem__)
