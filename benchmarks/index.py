@@ -1,9 +1,13 @@
-"""The index beside faiss's HNSW, and beside itself without sketches, up to a million keys."""
+"""The index beside faiss's HNSW, and beside itself without sketches, up to a million keys.
+
+It draws the chart of docs/retrieval.md.
+"""
 
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 from benchmarks.common.table import Table, chosen  # isort: skip
@@ -12,13 +16,17 @@ import faiss
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.common import real_data
+from benchmarks.common import charts, real_data
 from benchmarks.common.steps import traced
 from benchmarks.common.timing import Runner
 from tf_normops._retrieval import sketches
 from tf_normops.layers import NearestNeighbors
 
 QUERIES, K = 1000, 10
+SIZES = (10_000, 100_000, 500_000, 1_000_000)
+
+# For a number of queries at once, the seconds of each rival.
+Seconds = dict[int, dict[str, float]]
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -38,16 +46,25 @@ def filled_without_sketches(keys: np.ndarray) -> tuple[NearestNeighbors, float]:
         return filled(keys)
 
 
-def hnsw(keys: np.ndarray, queries: np.ndarray, exact: np.ndarray) -> tuple[faiss.Index, str]:
-    """At its fastest setting that finds 99 % of the nearest."""
-    index = faiss.index_factory(keys.shape[1], "HNSW32")
-    seconds = timed(lambda: index.add(keys))
-    for effort in np.unique(np.geomspace(10, 2048, 36).astype(int)):
-        index.hnsw.efSearch = int(effort)
-        recall = (index.search(queries, K)[1][:, :, None] == exact[:, None]).any(2).mean()
-        if recall >= 0.99:
-            break
-    return index, f"HNSW in {seconds:.1f} s, with recall {recall:.3f} at efSearch = {effort}"
+class Hnsw:
+    """faiss's graph, which grows with the keys so that a series of sizes builds it only once."""
+
+    def __init__(self, length: int) -> None:
+        self._index = faiss.index_factory(length, "HNSW32")
+        self._build_seconds = 0.0
+
+    def prepare(self, keys: np.ndarray, queries: np.ndarray, exact: np.ndarray) -> str:
+        """Adds the new keys, and takes the fastest setting that finds 99 % of the nearest."""
+        self._build_seconds += timed(lambda: self._index.add(keys[self._index.ntotal :]))
+        for effort in np.unique(np.geomspace(10, 2048, 36).astype(int)):
+            self._index.hnsw.efSearch = int(effort)
+            recall = (self.search(queries)[:, :, None] == exact[:, None]).any(2).mean()
+            if recall >= 0.99:
+                break
+        return f"HNSW in {self._build_seconds:.1f} s, recall {recall:.3f} at efSearch = {effort}"
+
+    def search(self, queries: np.ndarray) -> np.ndarray:
+        return self._index.search(queries, K)[1]
 
 
 def in_turn(search: Callable[..., object], batches: list[object]) -> Runner:
@@ -57,50 +74,60 @@ def in_turn(search: Callable[..., object], batches: list[object]) -> Runner:
 
 
 def compare(
-    table: Table, name: str, queries: np.ndarray, keys: np.ndarray, with_hnsw: bool
-) -> None:
-    (index, seconds), (plain, plain_seconds) = filled(keys), filled_without_sketches(keys)
+    table: Table, name: str, queries: np.ndarray, keys: np.ndarray, graph: Hnsw | None = None
+) -> Seconds:
+    filled(keys[:10])  # so that neither of the timed fillings pays for a first call
+    index, fill_seconds = filled(keys)
+    plain, plain_seconds = filled_without_sketches(keys)
     exact = index(queries)[1].numpy()
     assert np.array_equal(exact, plain(queries)[1])
     width = int(index._store.snapshot().columns.sketch_width)
-    notes = [f"filled in {seconds:.2f} s with {width} axes, and {plain_seconds:.2f} s without"]
-    graph = None
-    if with_hnsw:
-        graph, note = hnsw(keys, queries, exact)
-        notes.append(note)
+    notes = [f"filled in {fill_seconds:.2f} s with {width} axes, and {plain_seconds:.2f} s without"]
+    if graph is not None:
+        notes.append(graph.prepare(keys, queries, exact))
     print(f"{name}: {'; '.join(notes)}", file=sys.stderr)
 
     stored = tf.constant(keys)
+    seconds = {}
     for rows in (QUERIES, 1):
         arrays = np.split(queries, QUERIES // rows)
         tensors = list(map(tf.constant, arrays))
         runners = {
-            form: in_turn(traced(layer, tensors[0]), tensors)
-            for form, layer in [("ours", index), ("no sketches", plain)]
+            "ours": in_turn(traced(index, tensors[0]), tensors),
+            "no sketches": in_turn(traced(plain, tensors[0]), tensors),
         }
         if graph is not None:
-            runners["HNSW"] = in_turn(lambda x: graph.search(x, K), arrays)
+            runners["HNSW"] = in_turn(graph.search, arrays)
         if rows == 1:
             runners["bare matmul"] = in_turn(
-                lambda x: tf.matmul(x, stored, transpose_b=True), tensors
+                partial(tf.matmul, b=stored, transpose_b=True), tensors
             )
             runners["an empty call"] = in_turn(traced(tf.negative, tensors[0]), tensors)
-        table.add(f"{name}, {len(keys):,} x {keys.shape[1]}, {rows} at once", runners)
+        case = f"{name}, {len(keys):,} x {keys.shape[1]}, {rows} at once"
+        seconds[rows] = table.add(case, runners, rounds=5)
+    return seconds
 
 
-def cases() -> Iterator[tuple[str, Callable[[], tuple[np.ndarray, np.ndarray]], bool]]:
-    def split(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return points[:QUERIES], points[QUERIES:]
+def draw(by_size: dict[int, Seconds]) -> None:
+    figure = charts.new_figure()
+    panels = figure.subplots(1, 2, sharey=True)
+    titles = {QUERIES: f"{QUERIES:,} queries at once", 1: "One query at a time"}
+    labels = {"ours": "this index, exact", "HNSW": "HNSW, 99 % recall", "bare matmul": "a matmul"}
+    for axes, (rows, title) in zip(panels, titles.items(), strict=True):
+        for rival, label in labels.items():
+            times = [1e3 * s[rows][rival] / rows for s in by_size.values() if rival in s[rows]]
+            if times:
+                axes.loglog(list(by_size), times, "o-", label=label)
+        axes.set(title=title, xlabel="keys")
+    panels[0].set_ylabel("milliseconds for a query")
+    panels[1].legend(frameon=False)
+    charts.save(figure, "index")
 
-    def noise(rows: int) -> np.ndarray:
-        return np.random.default_rng(0).standard_normal((rows, 384), np.float32) / 384**0.5
 
-    yield "images", lambda: split(real_data.images()), True
-    yield "glosses", lambda: split(real_data.glosses()), True
-    for count in (10_000, 100_000, 500_000, 1_000_000):
-        yield f"{count:,} moved images", lambda n=count: real_data.moved_images(QUERIES, n), True
-    yield "no leading directions", lambda: split(noise(40_000)), False
-    yield "queries unlike the keys", lambda: (noise(QUERIES), real_data.glosses()), False
+def growing_catalogue(table: Table) -> None:
+    queries, keys = real_data.moved_images(QUERIES, max(SIZES))
+    graph = Hnsw(keys.shape[1])
+    draw({size: compare(table, "moved images", queries, keys[:size], graph) for size in SIZES})
 
 
 def drifted_keys(table: Table) -> None:
@@ -124,9 +151,17 @@ def drifted_keys(table: Table) -> None:
 
 def main() -> None:
     table = Table("The 10 nearest", "HNSW", "no sketches", "bare matmul", "an empty call")
-    for name, load, with_hnsw in cases():
+    for name, load in [("images", real_data.images), ("glosses", real_data.glosses)]:
         if chosen(name):
-            compare(table, name, *load(), with_hnsw)
+            queries, keys = np.split(load(), [QUERIES])
+            compare(table, name, queries, keys, Hnsw(keys.shape[1]))
+    if chosen("moved images"):
+        growing_catalogue(table)
+    noise = np.random.default_rng(0).standard_normal((40_000, 384), np.float32) / 384**0.5
+    if chosen("no leading directions"):
+        compare(table, "no leading directions", *np.split(noise, [QUERIES]))
+    if chosen("queries unlike the keys"):
+        compare(table, "queries unlike the keys", noise[:QUERIES], real_data.glosses())
     if chosen("keys that have drifted"):
         drifted_keys(table)
 

@@ -14,8 +14,10 @@ import keras
 import numpy as np
 import onnxruntime
 import tensorflow as tf
+from matplotlib.figure import Figure
 from public_data import fashion_mnist
 from sklearn.datasets import load_digits
+from sklearn.decomposition import PCA
 from sklearn.model_selection import train_test_split
 
 import tf_normops
@@ -48,6 +50,18 @@ def training_batches(images: np.ndarray, labels: np.ndarray) -> tf.data.Dataset:
     return indices.map(lambda batch: tuple(tf.gather(tensor, batch) for tensor in tensors))
 
 
+def plot(embeddings: dict[str, np.ndarray], labels: np.ndarray, path: Path) -> None:
+    """Each set of embeddings on its own first two principal components, coloured by class."""
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    for axes, (title, points) in zip(figure.subplots(1, 2), embeddings.items(), strict=True):
+        x, y = PCA(2, random_state=0).fit_transform(points).T
+        dots = axes.scatter(x, y, s=8, c=labels, cmap="tab10")
+        axes.set(title=title, xticks=[], yticks=[])
+    figure.legend(*dots.legend_elements(), title="class", loc="outside right")
+    figure.savefig(path)
+    print(f"{path} shows the test embeddings before and after training")
+
+
 # Suppose that the last two classes matter most.
 CLASS_WEIGHT = {label: 2.0 if label >= 8 else 1.0 for label in range(10)}
 
@@ -55,7 +69,7 @@ CLASS_WEIGHT = {label: 2.0 if label >= 8 else 1.0 for label in range(10)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fashion_mnist", nargs="?", type=Path)
-    parser.add_argument("--output", default="retrieval.onnx")
+    parser.add_argument("--output", type=Path, default="retrieval.onnx")
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
     data = fashion_mnist(options.fashion_mnist, "train") if options.fashion_mnist else digits()
@@ -67,6 +81,7 @@ def main() -> None:
     )
 
     embedder = make_embedder(images.shape[1])
+    untrained = embedder(test).numpy()
     callbacks = [
         tf_normops.callbacks.RetrievalScores(val, val_labels),
         keras.callbacks.EarlyStopping(
@@ -87,6 +102,9 @@ def main() -> None:
             {k: round(v, 3) for k, v in tf_normops.retrieval_scores(queries, test_labels).items()},
         )
 
+    embeddings = {"Before training": untrained, "After training": embedder(test).numpy()}
+    plot(embeddings, test_labels, options.output.with_suffix(".png"))
+
     # The training images are the catalogue, and an image's id is its row.
     index = tf_normops.layers.NearestNeighbors(k=5)
     index.add(embedder(images), ids=np.arange(len(images)))
@@ -94,7 +112,7 @@ def main() -> None:
     retriever = keras.Model(image, index(embedder(image))[1])
     expected = retriever(test).numpy()
     with tf_normops.portable():
-        retriever.export(options.output, format="onnx", verbose=False)
+        retriever.export(str(options.output), format="onnx", verbose=False)
 
     session = onnxruntime.InferenceSession(options.output)
     (ids,) = session.run(None, {session.get_inputs()[0].name: test})

@@ -27,6 +27,15 @@ def test_the_example_of_fuse_prints_both_speeds(monkeypatch, capsys):
     assert "fuse changed 4 layers" in printed and printed.count("ms a training step") == 2
 
 
+def test_the_triplet_example_plots_its_embeddings(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import triplet_retrieval as example
+
+    images, labels = example.digits()
+    example.plot({"all": images, "half": images[:, :32]}, labels, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_wordnet_model_reloads_with_one_table(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import two_tower_wordnet as example

@@ -28,7 +28,8 @@ class Table:
             f"| Case | ours | {' | '.join(rivals)} | spread |\n|---|{'--:|' * (len(rivals) + 2)}\n"
         )
 
-    def add(self, case: str, runners: dict[str, Runner], rounds: int = 7) -> None:
+    def add(self, case: str, runners: dict[str, Runner], rounds: int = 7) -> dict[str, float]:
+        """Returns the seconds of each runner."""
         print(self._heading, end="")
         self._heading = ""
         timings = interleaved(runners, rounds)
@@ -40,6 +41,7 @@ class Table:
             f"| {case} | {ours.median * 1e3:.2f} | {' | '.join(ratios)} | {ours.spread:.0%} |",
             flush=True,
         )
+        return {name: timing.median for name, timing in timings.items()}
 
 
 def _array(result: object) -> np.ndarray:

@@ -30,7 +30,8 @@ _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", d
 
 
 def current_scope() -> Scope:
-    if (scope := _scope.get()) is not None:
+    scope = _scope.get()
+    if scope is not None:
         return scope
     for creator in reversed(inherited_variable_creators()):
         if isinstance(creator, Scope):
