@@ -59,8 +59,8 @@ def lifted(labels: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     same = tf.equal(labels[:, None], labels)
     distances = own_distances(x)
     positive = tf.cast(same, x.dtype) - tf.eye(size(x))
-    crowding = tf.reduce_sum(tf.where(same, 0.0, tf.exp(1 - distances)), 1)
-    excess = tf.nn.relu(tf.math.log(crowding[:, None] + crowding) + distances) * positive
+    exp_sums = tf.reduce_sum(tf.where(same, 0.0, tf.exp(1 - distances)), 1)
+    excess = tf.nn.relu(tf.math.log(exp_sums[:, None] + exp_sums) + distances) * positive
     return tf.reduce_sum(excess**2) / (2 * tf.reduce_sum(positive))
 
 

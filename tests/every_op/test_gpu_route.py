@@ -65,9 +65,9 @@ def test_second_order_forward_mode_and_batching(op):
     inputs, tangents, batch = op.inputs(), op.inputs(seed=5), op.inputs(batch=(2,))
 
     def mapped(*inputs):
-        return tf.vectorized_map(
-            lambda row: op.function(*row), inputs, fallback_to_while_loop=False
-        )
+        # The stock form of `exclude` has one op that TensorFlow batches by a loop.
+        may_loop = "exclude" in op.extras
+        return tf.vectorized_map(lambda row: op.function(*row), inputs, may_loop)
 
     def everything():
         with tf.autodiff.ForwardAccumulator(inputs, tangents) as accumulator:

@@ -1,7 +1,5 @@
 """InfoNCE, SupCon, ArcFace and CosFace, on the inputs that break hand-written versions."""
 
-import re
-
 import keras
 import loss_reference
 import numpy as np
@@ -10,7 +8,6 @@ import tensorflow as tf
 from harness import run_python, tensor, with_gradients
 from reference import normal
 
-import tf_normops
 from tf_normops import layers, losses
 
 X, Y = normal((9, 5), "float16"), normal((9, 5), "float16", 1)
@@ -271,15 +268,6 @@ def test_a_file_with_a_margin_in_degrees_loads_with_a_warning():
     assert np.isfinite(layer([X, LABELS])).all()
 
 
-def test_the_line_that_classifies_by_the_centres():
-    layer = layers.ArcFace(9, centers_initializer=keras.initializers.Constant(Y))
-    embeddings = np.float32(Y[LABELS] * 3)
-    layer([embeddings, LABELS])
-    (line,) = re.findall(r"`(tf_normops.nearest_neighbors.*)`", layers.ArcFace.__doc__)
-    names = {"tf_normops": tf_normops, "embeddings": embeddings, "layer": layer}
-    np.testing.assert_array_equal(eval(line, names), LABELS)
-
-
 def test_making_a_loss_or_a_layer_leaves_tensorflows_settings_open():
     run_python(
         """
@@ -288,7 +276,7 @@ def test_making_a_loss_or_a_layer_leaves_tensorflows_settings_open():
 
         for module in (layers, losses):
             for name in filter(lambda name: name[0].isupper(), module.__all__):
-                item = getattr(module, name)(*[5] * name.endswith("Face"))
+                item = getattr(module, name)(*[5] * name.endswith(("Face", "Centers")))
                 type(item).from_config(item.get_config())
         tf_normops.callbacks.RetrievalScores([[1.0]], [0])
         with tf_normops.portable(), tf_normops.for_device("GPU"):

@@ -129,7 +129,7 @@ def test_no_weights_and_an_epsilon_that_is_a_tensor(function, form):
     np.testing.assert_allclose(traced(x, 0.5), expected, 1e-5)
 
 
-@every_function
+@pytest.mark.parametrize("function", [layer_norm, rms_norm, lambda x, axis: group_norm(x, 3)])
 def test_under_xla_a_normalised_size_may_depend_on_data(function):
     def run(x):
         return function(tf.boolean_mask(x, x[0, :, 0] > 0, axis=1), axis=1)

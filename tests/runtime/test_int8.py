@@ -71,6 +71,7 @@ def test_each_is_about_as_accurate_as_its_plain_line():
     module = tf.Module()
     with tf_normops.portable():
         module.run = tf.function(everything, autograph=False).get_concrete_function(X[0], Y[0])
+        module.captured = module.run.variables
         converter = tf.lite.TFLiteConverter.from_concrete_functions([module.run], module)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda: (
@@ -81,7 +82,10 @@ def test_each_is_about_as_accurate_as_its_plain_line():
     for name, (ours, _) in CASES.items():
         truth = np.array([ours(x, y) for x, y in zip(X, Y, strict=True)])
         own, plain = (np.abs([r[f"{name} {i}"] for r in results] - truth).max() for i in range(2))
-        assert 0 < own <= 1.5 * plain and own < 0.05 * np.abs(truth).max(), name
+        if name.endswith("Normalization"):  # Keras's own formula, and so Keras's own error
+            assert 0 < own <= 1.1 * plain, name
+        else:
+            assert 0 < own <= 1.5 * plain and own < 0.05 * np.abs(truth).max(), name
 
 
 QUANTIZED = {

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_normops._ops.l2_normalize import directions
 from tf_normops._ops.pairwise_logsumexp import logsumexps
 from tf_normops._runtime.op import Kernel, Op, gradient_op
-from tf_normops._runtime.private_api import attrs_of, unconverted
+from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
 from tf_normops._stock.logsumexp import UNKNOWN_LOGITS, LogitSpec
 from tf_normops._tensors import first_rows, in_compute_type, size, take_rows, with_ranks
 from tf_normops._types import Gradients, Tensors
@@ -101,8 +101,10 @@ def _stock(
     """Unless `has_right_keys` says it for all rows, a row has one if its label is a key's index."""
     inputs = with_ranks(inputs, (2, 2, 0, 1, 1, 1, 1, 1, 1))
     x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
-    if has_right_keys and labels is not None:
-        # The right keys are taken first, so that XLA need not go through all keys again for them.
+    # XLA would go through all keys again to pick the right ones once they are normalised. Without
+    # XLA, to normalise those apart would only cost more launches.
+    takes_right_keys_first = has_right_keys and labels is not None and tracing_for_xla()
+    if takes_right_keys_first:
         y, own = with_rows(y, labels)
         own = _prepared(own, normalize)
     x, y = operands(x, y, scale, normalize)
@@ -114,6 +116,8 @@ def _stock(
     elif has_right_keys is None:
         has_right = (labels >= 0) & (labels < tf.cast(size(y), tf.int64))
         own = take_rows(y, tf.where(has_right, labels, 0))
+    elif not takes_right_keys_first:
+        y, own = with_rows(y, labels)
     right = tf.reduce_sum(x * own, 1)
     if offsets is not None:
         right += offsets

@@ -96,7 +96,7 @@ class _Classes:
 
     def mean_of_positives(self, points: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """For each sample, the mean of the other points of its class."""
-        sizes = self._sizes[:, None]
+        sizes = tf.expand_dims(self._sizes, 1)
         # The sum is taken about a first estimate of the mean, or a large class would lose digits.
         estimate = self._sum_over_own_class(tf.stop_gradient(points)) / tf.maximum(sizes, 1)
         offsets = blank_absent(points - estimate, mask)
