@@ -33,6 +33,7 @@ stress: export NORMOPS_STRESS = 1
 stress: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
 	$(PYTEST) --dist loadgroup tests/stress $(PYTEST_FLAGS)
+	$(PYTEST) -m slow $(PYTEST_FLAGS)
 
 store: build
 	PYTHONPATH=.:tests/support $(BIN)/python tests/test_stored_models.py

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from harness import counter
-from op_table import OPS, every_op
+from op_table import OPS, every_op_and_form
 from reference import normal
 
 import tf_normops
@@ -44,7 +44,7 @@ def test_the_count_notices_an_input_that_xla_takes_for_a_constant():
 
 
 @pytest.mark.kernels
-@every_op
+@every_op_and_form
 def test_new_values_compile_nothing(op, form):
     def step(inputs, extras):
         return value_and_gradients(lambda *inputs: op.call(*inputs, **extras), inputs)
@@ -164,7 +164,7 @@ def test_new_values_in_a_layer_or_a_class_compile_nothing(name, form):
     assert compilations(step, calls()) == 1
 
 
-@every_op
+@every_op_and_form
 def test_a_batch_size_that_depends_on_data(op, form):
     def step(keep, inputs, extras):
         def masked(key, value):

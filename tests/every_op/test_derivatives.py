@@ -1,11 +1,13 @@
 """Higher orders, forward mode, Jacobians and batching."""
 
+import functools
 import itertools
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from op_table import OPS, custom_ops, every_op, model_of_every_layer
 from reference import MODES, normal
 
@@ -24,9 +26,10 @@ def gradient_of(function):
     return gradient
 
 
-def jacobians(op, inputs):
-    """From finite differences, each of shape (output size, input size)."""
-    return tf.test.compute_gradient(op.function, inputs, delta=1e-6)[1]
+@functools.cache
+def jacobians(name):
+    """From finite differences at the op's inputs, each of shape (output size, input size)."""
+    return tf.test.compute_gradient(OPS[name].function, OPS[name].inputs(), delta=1e-6)[1]
 
 
 # Beyond the second order all goes through stock ops. `make stress` takes every op there.
@@ -62,22 +65,24 @@ def test_second_order_eagerly_and_under_xla(op):
     np.testing.assert_allclose(compiled(*inputs), second(*inputs), 1e-9, 1e-12)
 
 
-@every_op
-def test_forward_mode(op):
+@pytest.mark.parametrize("name", OPS)
+def test_forward_mode(name):
+    op = OPS[name]
     inputs, tangents = op.inputs(), op.inputs(seed=5)
     with tf.autodiff.ForwardAccumulator(inputs, tangents) as accumulator:
         output = op.function(*inputs)
-    expected = sum(j @ np.ravel(t) for j, t in zip(jacobians(op, inputs), tangents, strict=True))
+    expected = sum(j @ np.ravel(t) for j, t in zip(jacobians(name), tangents, strict=True))
     np.testing.assert_allclose(np.ravel(accumulator.jvp(output)), expected, atol=1e-7)
 
 
-@every_op
-def test_jacobian(op):
+@pytest.mark.parametrize("name", OPS)
+def test_jacobian(name):
+    op = OPS[name]
     inputs = op.inputs()
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         output = op.function(*inputs)
-    for exact, numerical in zip(tape.jacobian(output, inputs), jacobians(op, inputs), strict=True):
+    for exact, numerical in zip(tape.jacobian(output, inputs), jacobians(name), strict=True):
         np.testing.assert_allclose(np.reshape(exact, numerical.shape), numerical, atol=1e-7)
 
 
@@ -90,11 +95,16 @@ def test_batch_jacobian():
 
 
 @every_op
-@pytest.mark.parametrize("differentiate", [False, True])
-def test_vectorized_map_over_each_choice_of_inputs(op, differentiate):
+@pytest.mark.parametrize(
+    ("differentiate", "varied"), [(False, "any"), (True, "first"), slow(True, "any")]
+)
+def test_vectorized_map_over_each_choice_of_inputs(op, differentiate, varied):
     function = gradient_of(op.function) if differentiate else op.function
     batched, fixed = op.inputs(batch=(3,)), op.inputs(seed=5)
-    for choice in list(itertools.product([False, True], repeat=len(fixed)))[1:]:
+    choices = list(itertools.product([False, True], repeat=len(fixed)))[1:]
+    if varied == "first":  # as for the gradients of single examples
+        choices = [[i == 0 for i in range(len(fixed))]]
+    for choice in choices:
 
         def one(example, choice=choice):
             return function(*(pair[c] for *pair, c in zip(fixed, example, choice, strict=True)))

@@ -5,16 +5,9 @@ import pytest
 import tensorflow as tf
 from gpu_route import gpu_route, simulated_tf32
 from harness import eagerly, with_gradients
-from op_table import OPS, custom_ops, every_op, is_coarse_under_tf32
+from op_table import OPS, REROUTED, custom_ops, every_op, is_coarse_under_tf32
 from test_derivatives import gradient_of
 
-# The others trace to the same kernels on both devices.
-REROUTED = {
-    name: op
-    for name, op in OPS.items()
-    if name.startswith(("nearest", "pairwise_logsumexp", "layer_norm", "rms_norm", "group_norm"))
-    or (name.endswith(("loss", "NCE", "Con", "Face")) and name != "contrastive loss")
-}
 every_rerouted_op = pytest.mark.parametrize("op", REROUTED.values(), ids=REROUTED)
 
 

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import run_python
 from reference import normal
 
@@ -97,7 +98,7 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
 @pytest.mark.dev
 @pytest.mark.parametrize(
     ("metric", "device"),
-    [("euclidean", "GPU"), ("cosine", "CPU"), ("dot", "CPU"), ("euclidean", "CPU")],
+    [("euclidean", "GPU"), slow("cosine", "CPU"), slow("dot", "CPU"), ("euclidean", "CPU")],
 )
 def test_every_export(metric, device, tmp_path):
     # Few ids are compared with every key, and more are looked up.

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import eagerly, peak_megabytes, tensor, with_gradients
 from loss_reference import RULES, euclidean_mining, mining_loss
 from op_table import custom_ops
@@ -95,7 +96,7 @@ def test_triplets_in_several_rounds():
 
 
 @pytest.mark.parametrize("function", MINING)
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_values(function, jit_compile, form):
     spec = [tf.TensorSpec([None, 1], tf.int64), tf.TensorSpec([None, 2], tf.float64)]
     traced = tf.function(lambda *batch: function(*batch, 0.7), spec, jit_compile=jit_compile)
@@ -357,7 +358,7 @@ def test_a_file_that_names_a_loss_of_addons(cls, options, tmp_path):
 @pytest.mark.parametrize(
     ("scope", "size", "length", "class_sizes", "megabytes"),
     [
-        ("contextlib.nullcontext", 16_384, 128, (4, 8192), 300),
+        slow("contextlib.nullcontext", 16_384, 128, (4, 8192), 300),
         ("tf_normops.portable", 2048, 1, (4, 512), 16 * 12),  # a matrix takes 16
     ],
 )

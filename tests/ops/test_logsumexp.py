@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from gpu_route import with_limits
 from harness import eagerly, peak_megabytes, tensor, with_gradients
 from loss_reference import check_logsumexps, logsumexp_case
@@ -166,7 +167,7 @@ def test_bad_input(options, error, message):
 
 @pytest.mark.parametrize(
     ("scope", "rows", "megabytes"),
-    [("contextlib.nullcontext", 32_768, 300), ("tf_normops.portable", 8192, 500)],
+    [("contextlib.nullcontext", 32_768, 300), slow("tf_normops.portable", 8192, 500)],
 )
 def test_memory(scope, rows, megabytes):
     """The logits would take 4,096 and 1,024 MB."""

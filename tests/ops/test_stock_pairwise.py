@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
+from effort import slow
 from harness import eagerly, peak_megabytes, tensor, with_gradients
 from reference import HARD_KINDS, METRICS, hard_points, normal, stored
 
@@ -184,7 +185,7 @@ def test_it_goes_where_plain_differences_go(use, mode):
         np.testing.assert_allclose(found, expected, 1e-9, 1e-9)
 
 
-@pytest.mark.parametrize("mode", ["eagerly", "tf.function"])
+@pytest.mark.parametrize("mode", [slow("eagerly"), "tf.function"])
 def test_memory_where_half_of_the_pairs_are_near(mode):
     """Their differences would take 1.6 GB."""
     setup = "x = tf.random.normal((1024, 768)) / 100 + tf.constant([[100.0], [-100.0]] * 512)"

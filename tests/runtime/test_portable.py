@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import ROOT, check_cross_channel, check_l2, run_python, with_gradients
 from op_table import custom_ops, every_op, model_of_every_layer
 from reference import DTYPES, MODES, normal, with_outliers
@@ -107,7 +108,9 @@ def model_of_the_pairwise_functions():
     return keras.Sequential([keras.Input((4, 3)), *layers])
 
 
-@pytest.mark.parametrize("make_model", [model_of_every_layer, model_of_the_pairwise_functions])
+@pytest.mark.parametrize(
+    "make_model", [model_of_every_layer, slow(model_of_the_pairwise_functions)]
+)
 def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch, make_model):
     """Each export runs here on a trained model, and each use of one in a process of its own."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)

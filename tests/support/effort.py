@@ -4,9 +4,15 @@ import os
 import zlib
 
 import numpy as np
+import pytest
 
 FULL = bool(os.environ.get("NORMOPS_STRESS"))
 SEED = int(os.environ.get("NORMOPS_STRESS_SEED", "0"))
+
+
+def slow(*values):
+    """A case of a parametrised test that only `make stress` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def generator(name):

@@ -192,6 +192,30 @@ OPS = {
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
 
+# On a GPU these take other forms. The others trace to the same kernels on both devices.
+REROUTED = {
+    name: op
+    for name, op in OPS.items()
+    if name.startswith(("nearest", "pairwise_logsumexp", "layer_norm", "rms_norm", "group_norm"))
+    or (name.endswith(("loss", "NCE", "Con", "Face")) and name != "contrastive loss")
+}
+
+
+def _distinct_forms():
+    """A rerouted op's stock form is mostly its GPU route again, so `make stress` takes that."""
+    for name, op in OPS.items():
+        yield pytest.param(op, "kernel", marks=pytest.mark.kernels, id=f"kernel-{name}")
+        marks = [pytest.mark.slow] if name in REROUTED else []
+        yield pytest.param(op, "stock", marks=marks, id=f"stock-{name}")
+        if name in REROUTED:
+            yield pytest.param(op, "GPU route", id=f"GPU route-{name}")
+
+
+every_op_and_form = pytest.mark.parametrize(
+    ("op", "form"), list(_distinct_forms()), indirect=["form"]
+)
+
+
 def is_coarse_under_tf32(name):
     """docs/numerics.md allows that of a softmax, and of the lifted loss's gradient."""
     return name.endswith(("logsumexp", "NCE", "SupCon", "Face", "lifted loss"))

@@ -35,7 +35,9 @@ def _on(name):
 
 def _marked(*left_out):
     names = (name for name in supported_targets() if name not in left_out)
-    return [pytest.param(name, marks=pytest.mark.kernels) for name in names]
+    # SSE4 has the vector width of SSE2, and so reaches the same branches of our code.
+    slow = {"SSE4": [pytest.mark.slow]}
+    return [pytest.param(name, marks=[pytest.mark.kernels, *slow.get(name, [])]) for name in names]
 
 
 @pytest.fixture(params=_marked("AVX3_DL", "AVX3_ZEN4"))
