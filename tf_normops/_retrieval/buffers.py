@@ -58,7 +58,7 @@ def _shared(array: np.ndarray) -> tf.Tensor:
 
 def take_rows(column: Column, rows: slice | np.ndarray) -> Column:
     """Of a tensor, an array or an entry of a file. A GPU's rows stay on the GPU."""
-    if not tf.is_tensor(column):
+    if not isinstance(column, tf.Tensor):
         return column[rows]
     if is_host(column.device):
         # NumPy gathers them, since glibc often fails to reuse TensorFlow's aligned blocks. Saving
@@ -76,7 +76,7 @@ def write_rows(column: tf.Tensor, first: int, rows: tf.Tensor | np.ndarray) -> N
         return
     end = first + len(rows)
     if is_host(column.device):
-        if tf.is_tensor(rows):
+        if isinstance(rows, tf.Tensor):
             array_view(column)[first:end] = array_view(rows)
         else:
             array_view(column)[first:end] = rows

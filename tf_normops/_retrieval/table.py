@@ -16,7 +16,7 @@ from tf_normops._retrieval import buffers, sketches
 from tf_normops._retrieval.principal_axes import fitted_axes
 from tf_normops._runtime.private_api import array_view
 from tf_normops._stock.search import RUN_LENGTH
-from tf_normops._stock.similarity import key_squares
+from tf_normops._stock.similarity import key_squares, min_safe_square
 from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
 
 # Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
@@ -48,6 +48,15 @@ def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]
             ids=buffers.take_rows(part.ids, rows),
             attributes=buffers.take_rows(part.attributes, rows),
         )
+
+
+def _squares(keys: tf.Tensor) -> tf.Tensor:
+    """The cosine's squares, which serve every metric, so that a checkpoint fits any."""
+    plain = key_squares(keys, "euclidean")
+    # They differ only for a tiny key, and take several times as many ops.
+    if (array_view(plain) < min_safe_square(plain)).any():
+        return key_squares(keys, "cosine")
+    return plain
 
 
 def rows_for(keys: int) -> int:
@@ -98,8 +107,7 @@ class Layout:
         for piece in itertools.chain.from_iterable(map(pieces, parts)):
             with tf.device(self.device):
                 keys = tf.cast(piece.keys, self.dtype)
-                # The cosine's squares serve every metric, and so a checkpoint fits any.
-                squares = key_squares(keys, "cosine")
+                squares = _squares(keys)
             if only_finite and not np.isfinite(array_view(squares)).all():
                 return False
             buffers.write_rows(table.keys, first, keys)

@@ -101,7 +101,9 @@ class Op:
         return self.stock(*inputs, **keywords)
 
     def _runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: Attrs) -> bool:
-        if any(map(tf.is_tensor, attrs.values())) or not self.kernel_can_run():
+        # For anything but a tensor, tf.is_tensor takes as long as a small op.
+        has_tensor_attrs = any(isinstance(value, tf.Tensor) for value in attrs.values())
+        if has_tensor_attrs or not self.kernel_can_run():
             return False
         return self.kernel_takes is None or self.kernel_takes(*inputs, **attrs)
 
