@@ -4,6 +4,7 @@ With the argument "memory", it measures a training step's peak instead.
 """
 
 import math
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -132,14 +133,22 @@ def report_memory(case: Case, depth: int = 8) -> None:
         stack = keras.Sequential([layer_of(module, case) for _ in range(depth)])
         stack.build(case.shape)
         peaks.append(peak_growth(tf_runner(stack, x, x))[0] / case.bytes)
-    print(f"{depth} of {case}: ours peaks at {peaks[0]:.1f} inputs, and Keras's at {peaks[1]:.1f}")
+    print(
+        f"{depth} of {case}: ours peaks at {peaks[0]:.1f} inputs, and Keras's at {peaks[1]:.1f}",
+        flush=True,
+    )
 
 
 def main() -> None:
     if sys.argv[1:] == ["memory"]:
-        report_memory(Case("Layer", (6000, 384), "float32"))
-        report_memory(Case("RMS", (6000, 384), "float32"))
-        report_memory(Case("Group", (12, 56, 56, 64), "float32", groups=32))
+        stacked = [
+            Case("Layer", (6000, 384), "float32"),
+            Case("RMS", (6000, 384), "float32"),
+            Case("Group", (12, 56, 56, 64), "float32", groups=32),
+        ]
+        # Each gets a new process, since memory that an earlier case has freed would hide its own.
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            pool.map(report_memory, stacked, chunksize=1)
         return
     table = Table("Normalisation and its gradients", *RIVALS)
     for case in filter(lambda case: chosen(str(case)), cases()):

@@ -45,7 +45,7 @@ def test_readme(tmp_path, monkeypatch):
 
 
 def test_the_readmes_results():
-    (session,) = re.findall(r"```pycon\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    session = "".join(re.findall(r"```pycon\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
     example = doctest.DocTestParser().get_doctest(session, {}, "README", None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed

@@ -1,4 +1,8 @@
-"""Times rivals against each other on a noisy machine."""
+"""Times rivals against each other on a noisy machine.
+
+glibc returns large blocks to the system, so each call that makes one pays for page faults. To time
+without those, set MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_ARENA_MAX=1.
+"""
 
 import os
 import statistics

@@ -29,9 +29,12 @@ def standardized(
         y = (values - mean) * _scaled(inverse, scale)
     else:
         # About one of the values, a large mean costs no digits, and a constant vector is exactly 0.
-        shifted = values - tf.stop_gradient(_first_along(values, axes))
-        centered = shifted - _mean(shifted, axes)
-        inverse = _inverse_rms(centered, axes, epsilon)
+        # It is taken from x itself, or XLA would store a widened copy of x to slice it from.
+        pivot = in_compute_type(tf.stop_gradient(_first_along(x, axes)))
+        shifted = values - pivot
+        mean = _mean(shifted, axes)
+        centered = shifted - mean
+        inverse = _inverse_root(_variance(shifted, mean, axes), epsilon)
         if scale_spans_axes:
             y = _scaled(centered * inverse, scale)
         else:
@@ -49,7 +52,7 @@ def rms_normalized(
     if _takes_keras_formula(values, epsilon):
         inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(values), axes, keepdims=True) + epsilon)
     else:
-        inverse = _inverse_rms(values, axes, epsilon)
+        inverse = _inverse_root(_mean(tf.square(values), axes), epsilon)
     return tf.cast(_scaled(values * inverse, scale), x.dtype)
 
 
@@ -85,9 +88,17 @@ def _mean(values: tf.Tensor, axes: list[int]) -> tf.Tensor:
     return tf.reduce_sum(values, axes, keepdims=True) / maximum(count, 1)
 
 
-def _inverse_rms(values: tf.Tensor, axes: list[int], epsilon: float | tf.Tensor) -> tf.Tensor:
-    """It is 0 for zeros without an epsilon. Where squares overflow it is NaN, and not 0."""
-    square = _mean(tf.square(values), axes)
+def _variance(values: tf.Tensor, mean: tf.Tensor, axes: list[int]) -> tf.Tensor:
+    """About a constant mean, which saves the gradient a pass over the values.
+
+    The second term is 0, and so is its gradient. It keeps the higher derivatives right.
+    """
+    constant = tf.stop_gradient(mean)
+    return _mean(tf.square(values - constant), axes) - tf.square(mean - constant)
+
+
+def _inverse_root(square: tf.Tensor, epsilon: float | tf.Tensor) -> tf.Tensor:
+    """It is 0 for 0 without an epsilon. For a square that has overflowed it is NaN, and not 0."""
     if tf.is_tensor(epsilon):
         epsilon = tf.cast(epsilon, square.dtype)
     square += epsilon
