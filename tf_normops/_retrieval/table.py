@@ -52,11 +52,12 @@ def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]
 
 def _squares(keys: tf.Tensor) -> tf.Tensor:
     """The cosine's squares, which serve every metric, so that a checkpoint fits any."""
-    plain = key_squares(keys, "euclidean")
-    # They differ only for a tiny key, and take several times as many ops.
-    if (array_view(plain) < min_safe_square(plain)).any():
-        return key_squares(keys, "cosine")
-    return plain
+    # Those take several times as many ops as the plain ones, and differ only for a tiny key.
+    if buffers.is_host(keys.device):
+        plain = key_squares(keys, "euclidean")
+        if not (array_view(plain) < min_safe_square(plain)).any():
+            return plain
+    return key_squares(keys, "cosine")
 
 
 def rows_for(keys: int) -> int:
