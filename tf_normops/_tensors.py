@@ -14,6 +14,9 @@ COMPUTE_DTYPES = {
     tf.float32: tf.float32,
     tf.float64: tf.float64,
 }
+# By the dtype's name, which NumPy and TensorFlow share. Each type of float has every integer below
+# this size, and from there on neighbours share a value.
+EXACT_INTEGERS = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 def in_compute_type(x: tf.Tensor) -> tf.Tensor:

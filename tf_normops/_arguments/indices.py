@@ -13,13 +13,12 @@ import tensorflow as tf
 from tf_normops._arguments.checks import Checks
 from tf_normops._arguments.containers import is_data_frame, unpacked
 from tf_normops._arguments.tensors import refuse_unless_dense, refuse_unless_ordered, tensor
+from tf_normops._tensors import EXACT_INTEGERS
 from tf_normops._types import IdLists
 
 # TensorFlow converts these, and the dtype that it gives them is then checked.
 _CONVERTIBLE = (int, float, str, bytes)
 _TOO_LARGE = "must fit int64, but holds"
-# Each type of float has every integer below this size. The next one is rounded to its neighbour.
-_EXACT_INTEGERS = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 def _whole_floats(function: str, argument: str, array: np.ndarray) -> np.ndarray:
@@ -31,7 +30,7 @@ def _whole_floats(function: str, argument: str, array: np.ndarray) -> np.ndarray
         raise ValueError(
             f"{function}: {argument} must be integers that fit int64, but holds {wrong[0]}"
         )
-    rounded = array[np.abs(array) >= _EXACT_INTEGERS[dtype]]
+    rounded = array[np.abs(array) >= EXACT_INTEGERS[dtype]]
     if rounded.size:
         raise ValueError(
             f"{function}: {argument} holds {rounded[0]:.0f} as a {dtype}, which cannot tell that "
@@ -43,7 +42,7 @@ def _whole_floats(function: str, argument: str, array: np.ndarray) -> np.ndarray
 def _checked_array(
     function: str, argument: str, array: np.ndarray, are_attributes: bool
 ) -> np.ndarray:
-    if array.dtype.name in _EXACT_INTEGERS:
+    if array.dtype.name in EXACT_INTEGERS:
         return _whole_floats(function, argument, array)
     if array.dtype != bool:
         return array

@@ -17,7 +17,7 @@ from tf_normops._stock.blocks import over_blocks
 from tf_normops._stock.metrics import DISTANCES, between_rows
 from tf_normops._stock.mining import Measure, mine_matrix
 from tf_normops._stock.normalize import direction_and_length
-from tf_normops._stock.similarity import split_matmul
+from tf_normops._stock.similarity import plain_matmul, split_matmul
 from tf_normops._tensors import in_compute_type, int64, maximum, minimum, size, take_rows
 from tf_normops._types import Tensors
 
@@ -194,7 +194,7 @@ class TripletLoss:
         if self._target.rounds_to_tf32(x):
             products = split_matmul(x, x)
         else:
-            products = tf.matmul(x, x, transpose_b=True)
+            products = plain_matmul(x, x)
         return products * -2 + squares[:, 0], squares
 
     def _by_differences(self, x: tf.Tensor) -> tf.Tensor:

@@ -5,12 +5,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
+from tf_normops._tensors import COMPUTE_DTYPES, EXACT_INTEGERS, in_compute_type, size
 from tf_normops._types import TensorLike
 from tf_normops.losses._replicas import gathered
-
-# From here on, neighbouring integers share a value.
-_EXACT_BELOW = {tf.float16: 2**11, tf.bfloat16: 2**8, tf.float32: 2**24, tf.float64: 2**53}
 
 
 def column(
@@ -47,9 +44,9 @@ def require_exact(
     advice: str = "",
 ) -> None:
     """Refuses a float label, of a sample in `mask`, that is so large that two may have merged."""
-    if labels.dtype not in _EXACT_BELOW:
+    if labels.dtype.name not in EXACT_INTEGERS:
         return
-    limit = _EXACT_BELOW[labels.dtype]
+    limit = EXACT_INTEGERS[labels.dtype.name]
     rule = (
         f"{argument} is {labels.dtype.name}, in which labels from {limit} on may have merged; pass "
         f"integers{advice}. It holds"
