@@ -20,6 +20,8 @@ LOSSES = {
     "lifted": losses.lifted_struct_loss,
 }
 XLA, PML = "XLA batch-hard", "pytorch-metric-learning"
+# One is no power of two, since those can slow a rival that stores the matrix.
+BATCH_SIZES = (256, 1024, 3000, 4096)
 
 
 @cache
@@ -65,7 +67,7 @@ def peer(name: str, labels: np.ndarray, x: np.ndarray) -> Runner:
 
 def speed() -> None:
     table = Table("Loss and gradient at D = 128", XLA, PML)
-    for rows in (256, 1024, 4096):
+    for rows in BATCH_SIZES:
         for kind in ("spread", "collapsed", "10 classes", "2 classes"):
             labels, x = labels_of(rows, kind), unit_points(rows, kind == "collapsed")
             plain = tf_step(batch_hard, labels, x, jit_compile=True)
@@ -84,7 +86,7 @@ def speed() -> None:
 
 def own_matrix() -> None:
     table = Table("pairwise_distance(x) and its gradient", "XLA expansion")
-    for rows in (256, 1024, 4096):
+    for rows in BATCH_SIZES:
         if chosen(case := f"matrix, B = {rows}"):
             x, dout = unit_points(rows), tf.random.normal((rows, rows)) * (1 - tf.eye(rows))
 

@@ -65,7 +65,7 @@ def cases() -> Iterator[tuple[str, list[Callable[..., Any]], list[np.ndarray]]]:
     """A name; the loss as ours, in stock ops and in PyTorch; and the inputs."""
     both_ways = [losses.info_nce_loss, info_nce, torch_info_nce]
     for length in (64, 128, 384, 512):
-        for rows in (1024, 4096, 8192):
+        for rows in (1024, 4096, 6000, 8192):
             # Neighbouring glosses are related, as a query and its answer are.
             x, y, size = points(rows, length), points(rows, length, 1), f"{rows} x {length}"
             one_way = [partial(f, symmetric=False) for f in both_ways]
@@ -73,7 +73,7 @@ def cases() -> Iterator[tuple[str, list[Callable[..., Any]], list[np.ndarray]]]:
             if rows == 4096:
                 halves = [side.astype(tf.bfloat16.as_numpy_dtype) for side in (x, y)]
                 yield f"InfoNCE in bfloat16, {size}", one_way, halves
-            if rows < 8192 and length in (128, 512):
+            if rows <= 4096 and length in (128, 512):
                 yield f"symmetric, {size}", [partial(f, symmetric=True) for f in both_ways], [x, y]
                 forms = [losses.supcon_loss, supcon, torch_supcon]
                 yield f"SupCon, {size}", forms, [np.arange(rows) // 4, x]
