@@ -35,8 +35,10 @@ stress: build
 	$(PYTEST) --dist loadgroup tests/stress $(PYTEST_FLAGS)
 	$(PYTEST) -m slow $(PYTEST_FLAGS)
 
+# By the oldest Keras, so that the tests can open the files on every Keras.
 store: build
-	PYTHONPATH=.:tests/support $(BIN)/python tests/test_stored_models.py
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/oldest-keras keras==3.10.0
+	PYTHONPATH=.:tests/support:build/oldest-keras $(BIN)/python tests/test_stored_models.py
 
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers

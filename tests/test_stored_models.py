@@ -126,7 +126,7 @@ def store(folder):
 
 
 def load(path):
-    """A file need only load in the Keras that wrote it, or a newer one."""
+    """Keras cannot read a newer one's files. From 0.4.0 on, the oldest Keras has written them."""
     writer = json.loads(zipfile.ZipFile(path).read("metadata.json"))["keras_version"]
     if Version(keras.__version__) < Version(writer):
         pytest.skip(f"Keras {writer} wrote {path.name}")
@@ -215,7 +215,7 @@ def test_every_op_and_layer_is_stored():
         stored_ops |= {node.op for f in graph.graph_def.library.function for node in f.node_def}
     names = {kernel.op for kernel in kernels.get_all_registered_kernels().kernel}
     assert {name for name in names if name.startswith("Normops>")} <= stored_ops
-    models = map(load, STORED.glob("*/*.keras"))
+    models = map(keras.saving.load_model, STORED.glob(f"{tf_normops.__version__}/*.keras"))
     stored = {type(layer).__name__ for model in models for layer in model.layers}
     assert stored >= set(layers.__all__)
 
