@@ -118,3 +118,13 @@ def test_files_get_sketches_of_their_own_keys(tmp_path):
     # Those were fitted to keys that have been removed since.
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("served/variables/*"))
     assert KEYS[0].tobytes() in stored and live_axes[0].tobytes() not in stored
+
+
+def test_a_few_queries_among_many_keys_take_longer_stretches():
+    keys = np.random.default_rng(0).random((150_000, 4), np.float32) @ KEYS[:4, :112]
+    index = NearestNeighbors(3)
+    index.add(keys, attributes=np.arange(len(keys))[:, None] % 2)
+    queries = keys[[0, -2]] + np.float32(0.01)
+    check_sketched_search(index, queries, keys)
+    expected = tf_normops.nearest_neighbors(queries, keys[::2], 3)[1]
+    np.testing.assert_array_equal(index(queries, where=[0])[1], 2 * expected)

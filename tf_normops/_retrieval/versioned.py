@@ -19,6 +19,7 @@ from tf_normops._runtime.private_api import (
     tracing_for_xla,
     unconverted,
 )
+from tf_normops._runtime.scopes import is_export
 from tf_normops._types import Tensors
 
 
@@ -38,10 +39,11 @@ def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Ten
     if tracing_for_xla():
         return values
     again, _ = tf.while_loop(lambda _, torn: torn, lambda *_: read(), (values, is_torn))
-    # `again` alone would be right. But once an export has frozen the variables, its converter
-    # should drop the loop and see constant keys.
-    whole: Tensors = foldable_choice(is_torn, again, values)
-    return whole
+    if not is_export():
+        return list(again)
+    # Once an export has frozen the variables, its converter should drop the loop and see constant
+    # keys. The choice that lets it do so is a function call, which would slow one query elsewhere.
+    return list(foldable_choice(is_torn, again, values))
 
 
 def assign_together(

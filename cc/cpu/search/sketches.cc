@@ -65,7 +65,11 @@ class Projector {
       for (int64_t i = 0; i < taken; ++i) {
         squares[i] = Prepare(points + (first + i) * space_.length, &points_[i * space_.length]);
       }
-      for (int64_t axis = 0; axis < axes_.width; axis += kCodeChunk) ProjectOnChunk(axis);
+      std::fill(projections_.begin(), projections_.end(), 0.0f);
+      for (int64_t c = 0; c < space_.length; c += kChainLength) {
+        const Range chain{c, std::min(c + kChainLength, space_.length)};
+        for (int64_t axis = 0; axis < axes_.width; axis += kCodeChunk) AddChain(chain, axis);
+      }
       for (int64_t i = 0; i < taken; ++i) {
         const float* const projections = &projections_[i * axes_.width];
         visit(first + i, projections, RestOf(squares[i], projections));
@@ -90,25 +94,25 @@ class Projector {
     return 1;
   }
 
-  void ProjectOnChunk(int64_t axis) {
+  // Adds what some coordinates give to the projections on a chunk of the axes. Meanwhile it asks
+  // for the next rows of the axes, which for a single query come from memory.
+  void AddChain(Range coordinates, int64_t axis) {
     using Tile = Vecs<float, kPoints * kVectors>;
     const int64_t length = space_.length, columns = axes_.columns;
     const float* const matrix = axes_.matrix + axis;
     const float* const points = points_.data();
-    Tile totals = Tile::Zero();
-    for (int64_t first = 0; first < length; first += kChainLength) {
-      Tile sums = Tile::Zero();
-      for (int64_t c = first, end = std::min(first + kChainLength, length); c < end; ++c) {
-        sums = Tile::Of([&](int i) HWY_ATTR {
-          const Vec<float> coordinate = hn::Set(d, points[i / kVectors * length + c]);
-          return hn::MulAdd(coordinate, Load(matrix + c * columns + i % kVectors * L), sums[i]);
-        });
-      }
-      totals = totals + sums;
+    Tile sums = Tile::Zero();
+    for (int64_t c = coordinates.begin; c < coordinates.end; ++c) {
+      Prefetch(matrix, (c + kChainLength) * columns);
+      sums = Tile::Of([&](int i) HWY_ATTR {
+        const Vec<float> coordinate = hn::Set(d, points[i / kVectors * length + c]);
+        return hn::MulAdd(coordinate, Load(matrix + c * columns + i % kVectors * L), sums[i]);
+      });
     }
     HWY_UNROLL(8)
     for (int i = 0; i < Tile::kSize; ++i) {
-      Store(totals[i], &projections_[i / kVectors * axes_.width + axis + i % kVectors * L]);
+      float* const total = &projections_[i / kVectors * axes_.width + axis + i % kVectors * L];
+      Store(hn::Add(Load(total), sums[i]), total);
     }
   }
 

@@ -60,7 +60,7 @@ class SearchWorker {
   // A survivor costs about as much as this many pairs of the tile loop.
   static constexpr int64_t kSurvivorCost = 6;
   // The sketches take whole blocks, of about so many keys together.
-  static constexpr int64_t kSketchedKeys = 512;
+  static constexpr int64_t kMinSketchedKeys = 512, kMaxSketchedKeys = 2048;
 
  public:
   explicit SearchWorker(const SearchJob<F>& job)
@@ -136,7 +136,11 @@ class SearchWorker {
   // The keys are visited in stretches of whole blocks.
   int64_t StretchKeys() const {
     const int64_t block = BlockKeys<F>(args_.length);
-    return sketches_ ? RoundUp(kSketchedKeys, block) : block;
+    if (!sketches_) return block;
+    // A few queries wait on memory at the start of each stretch, so long ones suit them. But the
+    // first stretch gets no help from the sketches, and must stay a small share of the keys.
+    const int64_t wanted = args_.x_rows <= Screen::kFewQueries ? args_.y_rows / 256 : 0;
+    return RoundUp(std::clamp(wanted, kMinSketchedKeys, kMaxSketchedKeys), block);
   }
 
   // A zero query has the same cosine, or product, with every finite key.
