@@ -111,6 +111,17 @@ def test_the_deployment_page_takes_a_mixed_precision_model_to_int8(tmp_path, mon
     np.testing.assert_allclose(found, expected, 0, 0.03)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((8, 2, 1), 1), ((2, 2, 2, 2), (1, 3, 4))])
+def test_vectors_along_other_axes_may_be_zero_too(tmp_path, shape, axis):
+    stack = [keras.layers.Reshape(shape), layers.L2Normalization(axis), keras.layers.Flatten()]
+    model, path = keras.Sequential([keras.Input((16,)), *stack]), str(tmp_path / "model.tflite")
+    expected = model(X[:, 0])
+    with tf_normops.portable():
+        model.export(path, "litert", verbose=False, **QUANTIZED)
+    found = [next(iter(result.values()))[0] for result in in_int8({"model_path": path})]
+    np.testing.assert_allclose(found, expected, 0, 0.03)
+
+
 def test_an_index_fails_at_conversion(tmp_path):
     index, queries = layers.NearestNeighbors(3), keras.Input((16,))
     index.add(Y[:, 0])

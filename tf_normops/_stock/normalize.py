@@ -1,12 +1,14 @@
 """Normalisation that keeps the range of its input."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
+from tf_normops._runtime.private_api import is_being_quantized
 from tf_normops._runtime.scopes import is_export
-from tf_normops._tensors import in_compute_type
+from tf_normops._tensors import in_compute_type, size
 from tf_normops._types import Axes
 
 # LiteRT's L2_NORMALIZATION divides by the root of the larger of a squared norm and this floor.
@@ -46,9 +48,21 @@ def _plain_line(x: tf.Tensor, axes: Axes, epsilon: float, mode: str) -> tuple[tf
     )
     if fits_builtin:
         unit = _for_the_builtin(x, floor, mode)
+    elif rank and not tf.is_tensor(axes) and is_being_quantized():
+        unit = _on_rows(x, axes, lambda rows: _for_the_builtin(rows, floor, mode))
     else:
         unit = x * tf.math.rsqrt(square)
     return unit, tf.sqrt(square)
+
+
+def _on_rows(x: tf.Tensor, axes: Axes, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Applies a function of rows to the vectors along these axes, at the cost of two transposes."""
+    every_axis = np.arange(x.shape.rank)
+    along = every_axis if axes is None else every_axis[np.ravel(np.asarray(axes, int))]
+    order = np.concatenate([np.setdiff1d(every_axis, along), along])
+    moved = tf.transpose(x, order)
+    rows = tf.reshape(moved, [-1, math.prod(size(x, int(axis)) for axis in along)])
+    return tf.transpose(tf.reshape(function(rows), tf.shape(moved)), np.argsort(order))
 
 
 def _for_the_builtin(x: tf.Tensor, floor: float, mode: str) -> tf.Tensor:
@@ -85,9 +99,9 @@ def unit_and_norm(
     min_norm = tf.cast(min_norm, values.dtype)
 
     peak = _peak(values, axes)
-    size = tf.stop_gradient(tf.maximum(peak, min_norm))
-    nonzero = size > 0
-    factor, unit = _rescaling(tf.where(nonzero, size, 1))
+    magnitude = tf.stop_gradient(tf.maximum(peak, min_norm))
+    nonzero = magnitude > 0
+    factor, unit = _rescaling(tf.where(nonzero, magnitude, 1))
     scaled = values * factor
     floor = tf.where(nonzero, min_norm / unit, 1)
     # With tf.square, LiteRT's converter would swap in a builtin that has its own epsilon.
@@ -123,13 +137,13 @@ def _peak(values: tf.Tensor, axes: Axes) -> tf.Tensor:
     return tf.stop_gradient(tf.reduce_max(tf.abs(values), axes, keepdims=True))
 
 
-def _rescaling(size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A factor that brings a vector of this size near 1, and its inverse.
+def _rescaling(magnitude: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A factor that brings a vector of this magnitude near 1, and its inverse.
 
     In that unit no square overflows, in the value or in any derivative. The result does not depend
     on the unit, so no gradient need flow through it. It is a factor and not a divisor, because XLA
     would merge two divisions and so overflow.
     """
-    # The largest element becomes 4 and not 1, since 1 / size might underflow.
-    size = tf.maximum(size, 8 * np.finfo(size.dtype.as_numpy_dtype).tiny)
-    return 4 / size, size / 4
+    # The largest element becomes 4 and not 1, since 1 / magnitude might underflow.
+    magnitude = tf.maximum(magnitude, 8 * np.finfo(magnitude.dtype.as_numpy_dtype).tiny)
+    return 4 / magnitude, magnitude / 4
