@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from harness import ROOT, run_python
+from harness import ROOT
+from processes import run_python
 
 import tf_normops
 

@@ -18,10 +18,10 @@ from harness import (
     normal,
     run_cross_channel,
     run_distance,
-    run_python,
     tensor,
     with_gradients,
 )
+from processes import run_python
 from reference import DTYPES, compute_dtype, with_hard_moments, with_outliers
 from simd_targets import target as target
 

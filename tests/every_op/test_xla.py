@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import check_cross_channel, check_distance, check_l2, run_python, with_gradients
+from harness import check_cross_channel, check_distance, check_l2, with_gradients
 from op_table import every_op, model_of_every_layer
+from processes import run_forked
 from reference import DTYPES, normal, with_outliers
 
 import tf_normops
@@ -102,7 +103,7 @@ def test_imported_after_xla_has_run_and_from_a_saved_model(tmp_path):
     module = tf.Module()
     module.call = tf.function(tf_normops.l2_normalize, [tf.TensorSpec([2])], jit_compile=True)
     tf.saved_model.save(module, tmp_path)
-    run_python(
+    run_forked(
         """
         import sys
         import numpy as np, tensorflow as tf

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import run_python
 from op_table import custom_ops
+from processes import run_forked
 from reference import normal
 
 import tf_normops
@@ -151,7 +151,7 @@ def test_files_load_without_the_package(tmp_path):
     with tf_normops.portable():
         model.export(tmp_path / "export", verbose=False)
     np.savez(tmp_path / "expected.npz", x=X, y=model(X))
-    run_python(
+    run_forked(
         """
         import sys
         sys.modules["tf_normops"] = None  # which makes its import fail

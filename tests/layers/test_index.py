@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from effort import slow
-from harness import run_python
+from processes import run_forked
 from reference import normal
 
 import tf_normops
@@ -134,7 +134,7 @@ def test_every_export(metric, device, tmp_path):
             ("model.tflite", "litert"),
         ]:
             model.export(str(tmp_path / name), kind, verbose=False)
-    run_python(
+    run_forked(
         """
         import os, sys
         import numpy as np, onnxruntime, tensorflow as tf

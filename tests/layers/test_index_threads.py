@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import run_python
+from processes import run_python
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import tf_normops

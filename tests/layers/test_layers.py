@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import normal, run_python
+from harness import normal
+from processes import run_forked
 
 import tf_normops
 from tf_normops.layers import (
@@ -185,7 +186,7 @@ def test_loads_in_a_new_process(tmp_path, policy):
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "exported", verbose=False)
     np.savez(tmp_path / "data.npz", x=X, y=model(X))
-    run_python(
+    run_forked(
         """
         import os, sys
         import keras, numpy as np, tensorflow as tf

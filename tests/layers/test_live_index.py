@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import counter, peak_megabytes, run_python
+from harness import counter, peak_megabytes
+from processes import run_forked
 from reference import normal
 from replicas import on_mirrored
 from screening import any_index_is_sketched, forced_screen
@@ -333,7 +334,7 @@ def test_a_checkpoint_fits_an_index_of_any_metric(metric, built, tmp_path, form)
 def test_a_checkpoint_crosses_to_a_machine_without_kernels_and_back(tmp_path):
     index = filled()
     tf.train.Checkpoint(index=index).write(str(tmp_path / "there"))
-    run_python(
+    run_forked(
         """
         import sys, tensorflow as tf
         from test_live_index import filled, state

@@ -294,3 +294,35 @@ with pytest.raises(TypeError, match="tf_normops.l2_normalize"):
     tf_normops.layers.L2Normalization()(keras.Input((2,)))
 """
     )
+
+
+def test_a_classifier_with_normalisations_trains_as_with_the_layers_of_keras(tmp_path):
+    on_mirrored(
+        f"""
+        import contextlib, keras, numpy as np, tf_normops
+        from reference import normal
+        from tf_normops import layers, losses
+
+        x, labels = np.float32(normal((12, 3, 4), "float32")), np.arange(12) % 5
+
+        def trained(module, scope=contextlib.nullcontext(), fuses=False, jit_compile=False):
+            keras.utils.set_random_seed(0)
+            with scope:
+                stack = [module.LayerNormalization(), module.GroupNormalization(2)]
+                stack += [module.RMSNormalization(), keras.layers.Flatten(), layers.ClassCenters(5)]
+                model = keras.Sequential([keras.Input((3, 4)), *stack])
+                model.compile("sgd", losses.ArcFaceLoss(4.0), jit_compile=jit_compile)
+            assert not fuses or tf_normops.fuse(model) == 3
+            model.fit(x, labels, 6, class_weight={{0: 3.0}}, shuffle=False, verbose=0)
+            model.save("{tmp_path}/model.keras")
+            return keras.saving.load_model("{tmp_path}/model.keras")(x)
+
+        expected = trained(keras.layers)
+        for found in (
+            trained(layers, jit_compile=True),
+            trained(layers, strategy.scope()),
+            trained(keras.layers, strategy.scope(), fuses=True),
+        ):
+            np.testing.assert_allclose(found, expected, 0, 1e-5)
+        """
+    )

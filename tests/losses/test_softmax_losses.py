@@ -5,7 +5,8 @@ import loss_reference
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import run_python, tensor, with_gradients
+from harness import tensor, with_gradients
+from processes import run_forked
 from reference import normal
 
 from tf_normops import layers, losses
@@ -269,7 +270,7 @@ def test_a_file_with_a_margin_in_degrees_loads_with_a_warning():
 
 
 def test_making_a_loss_or_a_layer_leaves_tensorflows_settings_open():
-    run_python(
+    run_forked(
         """
         import tensorflow as tf, tf_normops
         from tf_normops import layers, losses

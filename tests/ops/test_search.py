@@ -9,9 +9,10 @@ import pytest
 import reference
 import tensorflow as tf
 from gpu_route import simulated_tf32
-from harness import counter, peak_megabytes, run_python, tensor, with_gradients
+from harness import counter, peak_megabytes, tensor, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import run_forked
 from reference import normal
 from screening import any_index_is_sketched, forced_screen
 from simd_targets import screen_target as screen_target
@@ -411,7 +412,7 @@ def test_an_eager_search_in_several_calls_gives_the_same_bits(monkeypatch, own):
 @pytest.mark.kernels
 def test_ctrl_c_and_a_timeout_stop_a_long_search_and_spare_other_threads():
     """Each long call would take minutes."""
-    run_python(
+    run_forked(
         """
         import os, signal, threading, time
         from concurrent.futures import ThreadPoolExecutor

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import ROOT, run_python
+from harness import ROOT
+from processes import run_forked
 from test_stored_models import all_losses, model_of_the_losses_and_the_index
 
 from tf_normops._runtime import remedies
@@ -51,7 +52,7 @@ def site(tmp_path):
 def test_one_warning_says_why_and_what_to_run(site, version, missing, message):
     if missing:
         (site / "tf_normops" / missing).unlink()
-    assert re.search(message, run_python(IMPORT, site, version, TF_NORMOPS_KERNELS="").strip())
+    assert re.search(message, run_forked(IMPORT, site, version, TF_NORMOPS_KERNELS="").strip())
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_one_warning_says_why_and_what_to_run(site, version, missing, message):
 )
 def test_the_switch_can_insist(site, switch, error):
     with pytest.raises(AssertionError, match=error):
-        run_python(IMPORT, site, "2.19.0", TF_NORMOPS_KERNELS=switch)
+        run_forked(IMPORT, site, "2.19.0", TF_NORMOPS_KERNELS=switch)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_the_command_builds_from_where_the_package_came(tmp_path, monkeypatch, o
 def test_keras_files_move_both_ways(tmp_path):
     model = model_of_the_losses_and_the_index()
     model.save(tmp_path / "with.keras")
-    run_python(
+    run_forked(
         """
         import pathlib, sys, warnings
         warnings.filterwarnings("error", "tf_normops")

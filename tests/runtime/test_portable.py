@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from effort import slow
-from harness import ROOT, check_cross_channel, check_l2, run_python, with_gradients
+from harness import ROOT, check_cross_channel, check_l2, with_gradients
 from op_table import custom_ops, every_op, model_of_every_layer
+from processes import run_forked
 from reference import DTYPES, MODES, normal, with_outliers
 
 import tf_normops
@@ -59,7 +60,7 @@ def test_identical_keys_tie_under_the_cosine():
 
 
 def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
-    run_python(
+    run_forked(
         """
         import sys
         import keras, tensorflow as tf
@@ -122,7 +123,7 @@ def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch, make_model):
     np.savez("data.npz", x=x, y=model.predict(x, verbose=0))
     for export, use in zip(snippets[::2], snippets[1::2], strict=True):
         exec(export, {"model": model, "tf_normops": tf_normops})
-        run_python(
+        run_forked(
             "import sys, numpy as np\ndata = np.load('data.npz')\nx = data['x']\n"
             f"{use}np.testing.assert_allclose(y, data['y'], 1e-5)\n"
             f"assert ('tf_normops' in sys.modules) != {'portable' in export}"
@@ -148,7 +149,7 @@ def test_litert_uses_its_builtin_only_where_that_is_right(tmp_path, x, options, 
     )
     with tf_normops.portable():
         model.export(tmp_path / "model.tflite", format="litert", verbose=False)
-    used = run_python(
+    used = run_forked(
         f"""
         import sys
         import numpy as np

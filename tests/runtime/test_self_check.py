@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tensorflow as tf
-from harness import run_python
+from processes import run_python
 
 import tf_normops
 from tf_normops import _self_check, _speed

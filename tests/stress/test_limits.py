@@ -5,7 +5,8 @@ import pytest
 import reference
 import tensorflow as tf
 from effort import FULL
-from harness import run_python, tensor, with_gradients
+from harness import tensor, with_gradients
+from processes import run_python
 from reference import normal
 
 import tf_normops

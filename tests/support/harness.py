@@ -1,14 +1,12 @@
 """Runs the public functions forward and backward, and holds the results to the reference."""
 
-import os
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import numpy as np
 import reference
 import tensorflow as tf
+from processes import run_forked
 from reference import compute_dtype, normal, stored
 
 import tf_normops
@@ -168,20 +166,6 @@ def check_cosine(x, y, dtype, axis=-1, epsilon=1e-12, run=eagerly):
     assert (np.abs(named["out"].astype(float)) <= 1).all()
 
 
-def run_python(code, *arguments, **environment):
-    """Runs `code` in a new process, and returns what it prints."""
-    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests", *(ROOT / "tests").glob("*/")]))
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def status_megabytes(field):
     (line,) = (x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field))
     return int(line.split()[1]) / 1024
@@ -193,6 +177,8 @@ def peak_megabytes(setup, code):
     Not by ru_maxrss, which in a child starts at its parent's peak.
     """
     lines = [
+        # With this M_MMAP_THRESHOLD, what is freed goes back to the system.
+        "import ctypes; ctypes.CDLL(None).mallopt(-3, 1_000_000)",
         "import numpy as np, tensorflow as tf, tf_normops; from harness import *",
         setup,
         "Path('/proc/self/clear_refs').write_text('5')",  # which resets the peak
@@ -200,10 +186,7 @@ def peak_megabytes(setup, code):
         code,
         "print(status_megabytes('VmHWM') - before)",
     ]
-    # With this threshold, what is freed goes back to the system.
-    return float(
-        run_python("\n".join(map(textwrap.dedent, lines)), MALLOC_MMAP_THRESHOLD_="1000000")
-    )
+    return float(run_forked("\n".join(map(textwrap.dedent, lines))))
 
 
 def counter(name):

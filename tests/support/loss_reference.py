@@ -19,25 +19,39 @@ def mining_loss(rule, labels, distances, margin, weights=None):
         row, others = distances[a], negatives[a]
         positives = present[(labels[present] == labels[a]) & (present != a)]
         if rule in ("hard", "soft_hard"):
-            positives = [positives[row[positives].argmax()] if len(positives) else a]
-        for p in positives:
-            if rule == "lifted":
+            positives = positives[[row[positives].argmax()]] if len(positives) else np.array([a])
+        if rule == "lifted":
+            for p in positives:
                 exponents = margin - np.concatenate([row[others], distances[p, negatives[p]]])
-                crowding = np.logaddexp.reduce(exponents)
-                slope = max(row[p] + crowding, 0)
-                term, shares = slope**2 / 2, weights[a] * slope * np.exp(exponents - crowding)
+                soft_maximum = np.logaddexp.reduce(exponents)
+                slope = max(row[p] + soft_maximum, 0)
+                shares = weights[a] * slope * np.exp(exponents - soft_maximum)
                 slopes[a, others] -= shares[: len(others)]
                 slopes[p, negatives[p]] -= shares[len(others) :]
-            else:
-                beyond = others[row[others] > row[p]] if rule == "semihard" else others
-                n = beyond[row[beyond].argmin()] if len(beyond) else others[row[others].argmax()]
-                gap = (row[p] if p != a else 0) - row[n]
-                term = np.logaddexp(gap, 0) if rule == "soft_hard" else max(gap + margin, 0)
-                slope = np.exp(gap - term) if rule == "soft_hard" else term > 0
-                slopes[a, n] -= weights[a] * slope
-            slopes[a, p] += weights[a] * slope
-            total, count = total + weights[a] * term, count + 1
+                slopes[a, p] += weights[a] * slope
+                total += weights[a] * slope**2 / 2
+        else:
+            chosen = others[_chosen_negatives(rule, row[positives], row[others])]
+            gaps = np.where(positives == a, 0, row[positives]) - row[chosen]
+            terms = np.logaddexp(gaps, 0) if rule == "soft_hard" else np.maximum(gaps + margin, 0)
+            term_slopes = weights[a] * (np.exp(gaps - terms) if rule == "soft_hard" else terms > 0)
+            np.subtract.at(slopes[a], chosen, term_slopes)
+            slopes[a, positives] += term_slopes
+            total += weights[a] * terms.sum()
+        count += len(positives)
     return total / count, slopes / count
+
+
+def _chosen_negatives(rule, to_positives, to_negatives):
+    """For each positive the nearest negative, or the nearest beyond it and else the farthest.
+
+    A tie goes to the first.
+    """
+    if rule != "semihard":
+        return np.full(len(to_positives), to_negatives.argmin())
+    order = np.argsort(to_negatives, kind="stable")
+    first_beyond = np.searchsorted(to_negatives[order], to_positives, side="right")
+    return np.append(order, to_negatives.argmax())[first_beyond]
 
 
 def euclidean_mining(rule, labels, x, margin, weights=None):

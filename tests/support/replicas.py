@@ -5,7 +5,7 @@ import socket
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import run_python
+from processes import run_forked
 
 _MIRRORED = """
 import tensorflow as tf
@@ -24,7 +24,7 @@ assert strategy.num_replicas_in_sync == 2
 
 def on_mirrored(code):
     """`code` finds `tf` and `strategy` defined."""
-    return run_python(_MIRRORED + textwrap.dedent(code))
+    return run_forked(_MIRRORED + textwrap.dedent(code))
 
 
 def on_two_workers(code):
@@ -36,7 +36,7 @@ def on_two_workers(code):
 
     def worker(index):
         config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-        return run_python(_WORKER + textwrap.dedent(code), TF_CONFIG=json.dumps(config))
+        return run_forked(_WORKER + textwrap.dedent(code), TF_CONFIG=json.dumps(config))
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(worker, range(2)))
