@@ -21,7 +21,7 @@ from harness import (
     tensor,
     with_gradients,
 )
-from processes import run_python
+from processes import run_forked
 from reference import DTYPES, compute_dtype, with_hard_moments, with_outliers
 from simd_targets import target as target
 
@@ -192,7 +192,14 @@ def digest():
     return bits.hexdigest()
 
 
-@pytest.mark.parametrize("threads", ["1", "2", "7"])
+@pytest.mark.parametrize("threads", [1, 2, 7])
 def test_same_bits_with_any_number_of_threads(threads):
-    code = "import test_kernels; print(test_kernels.digest())"
-    assert run_python(code, TF_NUM_INTRAOP_THREADS=threads).strip() == digest()
+    code = f"""
+        import tensorflow as tf
+
+        tf.config.threading.set_intra_op_parallelism_threads({threads})
+        import test_kernels
+
+        print(test_kernels.digest())
+        """
+    assert run_forked(code).strip() == digest()

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import counter
 from op_table import OPS, every_op_and_form
 from reference import normal
@@ -183,7 +184,7 @@ def test_a_batch_size_that_depends_on_data(op, form):
         np.testing.assert_allclose(result, expected, 1e-9, 1e-12)
 
 
-@pytest.mark.parametrize("bias", [88.0, 88.7, 200.0])
+@pytest.mark.parametrize("bias", [slow(88.0), 88.7, 200.0])
 def test_padded_rows_add_nothing_to_a_gradient(bias, form):
     def step(x, y):
         def function(x, y):
@@ -200,7 +201,7 @@ def test_padded_rows_add_nothing_to_a_gradient(bias, form):
 
 
 @pytest.mark.parametrize(
-    "name", ["nearest_neighbors", "SupCon", "semi-hard loss", "soft hard loss"]
+    "name", ["nearest_neighbors", "SupCon", slow("semi-hard loss"), "soft hard loss"]
 )
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_an_empty_batch_whose_size_was_unknown(name, jit_compile, form):

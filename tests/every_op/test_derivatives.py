@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from effort import slow
-from op_table import OPS, custom_ops, every_op, model_of_every_layer
+from op_table import OPS, custom_ops, long_sweep, model_of_every_layer
 from reference import MODES, normal
 
 import tf_normops
@@ -42,11 +42,14 @@ THIRD_ORDER = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "order"), [(name, 2) for name in OPS] + [(name, 3) for name in THIRD_ORDER]
-)
-def test_higher_orders(name, order):
-    check_order(OPS[name], order)
+@long_sweep(OPS)
+def test_second_order(op):
+    check_order(op, 2)
+
+
+@pytest.mark.parametrize("name", THIRD_ORDER)
+def test_third_order(name):
+    check_order(OPS[name], 3)
 
 
 def check_order(op, order):
@@ -58,7 +61,7 @@ def check_order(op, order):
         np.testing.assert_allclose(exact, numerical, 1e-5, 1e-6 * np.abs(numerical).max())
 
 
-@every_op
+@long_sweep(OPS)
 def test_second_order_eagerly_and_under_xla(op):
     second, inputs = gradient_of(gradient_of(op.function)), op.inputs()
     compiled = tf.function(second, jit_compile=True, autograph=False)
@@ -94,7 +97,7 @@ def test_batch_jacobian():
     np.testing.assert_allclose(tape.batch_jacobian(ours, x), tape.batch_jacobian(stock, x), 1e-10)
 
 
-@every_op
+@long_sweep(OPS)
 @pytest.mark.parametrize(
     ("differentiate", "varied"), [(False, "any"), (True, "first"), slow(True, "any")]
 )
@@ -114,7 +117,7 @@ def test_vectorized_map_over_each_choice_of_inputs(op, differentiate, varied):
         np.testing.assert_allclose(mapped, expected, 1e-10, 1e-12)
 
 
-@every_op
+@long_sweep(OPS)
 def test_gradient_through_vectorized_map(op):
     def mapped(*inputs):
         return tf.vectorized_map(

@@ -5,10 +5,8 @@ import pytest
 import tensorflow as tf
 from gpu_route import gpu_route, simulated_tf32
 from harness import eagerly, with_gradients
-from op_table import OPS, REROUTED, custom_ops, every_op, is_coarse_under_tf32
+from op_table import OPS, REROUTED, custom_ops, every_op, is_coarse_under_tf32, long_sweep
 from test_derivatives import gradient_of
-
-every_rerouted_op = pytest.mark.parametrize("op", REROUTED.values(), ids=REROUTED)
 
 
 def traced(op):
@@ -53,7 +51,7 @@ def test_values_and_gradients_under_tf32(name, mode):
         )
 
 
-@every_rerouted_op
+@long_sweep(REROUTED, "semi-hard loss")
 def test_second_order_forward_mode_and_batching(op):
     inputs, tangents, batch = op.inputs(), op.inputs(seed=5), op.inputs(batch=(2,))
 

@@ -98,7 +98,7 @@ def test_a_keras_file_holds_the_keys_and_takes_more(policy, tmp_path):
 @pytest.mark.dev
 @pytest.mark.parametrize(
     ("metric", "device"),
-    [("euclidean", "GPU"), slow("cosine", "CPU"), slow("dot", "CPU"), ("euclidean", "CPU")],
+    [slow("euclidean", "GPU"), slow("cosine", "CPU"), slow("dot", "CPU"), ("euclidean", "CPU")],
 )
 def test_every_export(metric, device, tmp_path):
     # Few ids are compared with every key, and more are looked up.

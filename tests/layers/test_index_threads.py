@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from processes import run_python
+from processes import run_forked
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import tf_normops
@@ -162,15 +162,17 @@ def test_a_trace_waits_for_a_commit_that_is_under_way():
 
 
 def test_readers_that_wait_do_not_starve_the_commit():
-    run_python(
+    run_forked(
         """
+        import tensorflow as tf
+
+        tf.config.threading.set_inter_op_parallelism_threads(1)
         from test_index_threads import *
 
         index = new_index()
         for results in beside_changes(index, traced(index), 60):
             assert len({generation_of(result) for result in results}) > 1
-        """,
-        TF_NUM_INTEROP_THREADS="1",
+        """
     )
 
 

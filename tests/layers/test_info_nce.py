@@ -120,8 +120,8 @@ def test_fit_learns_the_temperature_and_a_file_keeps_it(policy, jit_compile, tmp
     np.testing.assert_array_equal(loaded(data), model(data))
 
 
-@pytest.mark.parametrize(("initial", "least"), [(0.07, 0.01), (0.005, 0.005)])
-def test_the_temperature_stops_at_its_limit_and_rises_again(initial, least):
+@pytest.mark.parametrize(("initial", "minimum"), [(0.07, 0.01), (0.005, 0.005)])
+def test_the_temperature_stops_at_its_limit_and_rises_again(initial, minimum):
     head, optimizer = InfoNCE(initial, learn_temperature=True), keras.optimizers.SGD(1.0)
     points = tf.constant([[1.0, 0.0], [1.0, 0.1]])
 
@@ -132,11 +132,11 @@ def test_the_temperature_stops_at_its_limit_and_rises_again(initial, least):
 
     assert head.temperature == initial
     step(points, 1e4)
-    assert head.temperature == pytest.approx(least) and head.temperature >= least
+    assert head.temperature == pytest.approx(minimum) and head.temperature >= minimum
     step(points[::-1], 0.1)
-    assert head.temperature > 1.01 * least
+    assert head.temperature > 1.01 * minimum
     head.log_temperature.assign(-20)
-    np.testing.assert_allclose(head(points, points), info_nce_loss(points, points, least), 1e-6)
+    np.testing.assert_allclose(head(points, points), info_nce_loss(points, points, minimum), 1e-6)
 
 
 def test_replicas_take_the_step_of_one_device():

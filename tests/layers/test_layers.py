@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import normal
 from processes import run_forked
 
@@ -47,7 +48,7 @@ class Subclassed(keras.Model):
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16", "float64"])
-@pytest.mark.parametrize("make_model", [sequential, functional, Subclassed])
+@pytest.mark.parametrize("make_model", [slow(sequential), functional, Subclassed])
 def test_trains(make_model, policy):
     keras.mixed_precision.set_global_policy(policy)
     model = make_model()

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import counter, peak_megabytes
 from processes import run_forked
 from reference import normal
@@ -315,8 +316,10 @@ def test_keys_of_another_length_are_refused_and_change_nothing(tmp_path):
     assert state(index) == before
 
 
-@pytest.mark.parametrize("metric", ["cosine", "dot"])
-@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize(
+    ("metric", "built"),
+    [("cosine", False), slow("cosine", True), slow("dot", False), ("dot", True)],
+)
 def test_a_checkpoint_fits_an_index_of_any_metric(metric, built, tmp_path, form):
     source, expected = filled(), filled(metric)
     for index in (source, expected):

@@ -5,6 +5,7 @@ import loss_reference
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from harness import tensor, with_gradients
 from processes import run_forked
 from reference import normal
@@ -226,7 +227,7 @@ def test_a_loss_trains_in_mixed_precision_and_is_saved(policy, loss, x, y, tmp_p
     [
         ("mixed_float16", layers.ArcFace),
         ("mixed_bfloat16", layers.CosFace),
-        ("mixed_bfloat16", layers.ArcFace),
+        slow("mixed_bfloat16", layers.ArcFace),
     ],
 )
 def test_a_layer_trains_in_mixed_precision_and_is_saved(policy, cls, tmp_path):

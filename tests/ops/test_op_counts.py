@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from gpu_route import gpu_route
 
 import tf_normops
@@ -63,7 +64,7 @@ def launches(loss, arrays, batch):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("batch", [64, None])
+@pytest.mark.parametrize("batch", [slow(64), None])
 def test_at_most_three_times_the_plain_lines(name, batch):
     """Even inside portable(), where no kernel stands for a normalisation's ops."""
     ours, line, arrays = CASES[name]

@@ -66,8 +66,10 @@ def check(x, y, dtype, mode=eagerly, function=tf_normops.pairwise_distance):
 
 
 @every_mode
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("batch", [(), (2, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "batch"),
+    [("float32", ()), slow("float32", (2, 1)), slow("float64", ()), ("float64", (2, 1))],
+)
 def test_values_and_gradients_at_every_distance(mode, dtype, batch):
     x, y = (at_every_distance((*batch, rows, 19), dtype, rows) for rows in (115, 140))
     check(x, y, dtype, mode)

@@ -4,10 +4,11 @@ import loss_reference
 import numpy as np
 import pytest
 import tensorflow as tf
+from effort import slow
 from gpu_route import gpu_route, simulated_tf32, with_limits
 from harness import eagerly, tensor, with_gradients
 from reference import normal
-from test_search import check_against_float64, every_metric
+from test_search import check_against_float64
 
 import tf_normops
 from tf_normops import _plain_lines as plain
@@ -53,7 +54,7 @@ def test_the_cpus_form_is_exact_on_a_gpu_too(mode):
         assert search(tf.ones((1, 128)), tf.constant(keys)) == 128
 
 
-@every_metric
+@pytest.mark.parametrize("metric", ["euclidean", slow("sqeuclidean"), "cosine", slow("dot")])
 @pytest.mark.parametrize("mode", [eagerly, xla], ids=["eager", "XLA"])
 def test_tight_classes_need_no_scan(monkeypatch, metric, mode):
     """Within a class the cosine is 0.99. Queries and keys each take several blocks."""
@@ -71,7 +72,7 @@ def test_tight_classes_need_no_scan(monkeypatch, metric, mode):
     check_against_float64(found, queries, keys, metric)
 
 
-@every_metric
+@pytest.mark.parametrize("metric", ["euclidean", slow("sqeuclidean"), slow("cosine"), "dot"])
 def test_float16_estimates_at_scales_that_float16_lacks(metric):
     search = xla(lambda *sides: nearest_neighbors(*sides, 3, metric))
     for scale in (1e-12, 1e12):

@@ -171,7 +171,8 @@ def test_a_gpu_host_exports_the_screen_for_cpus(monkeypatch, tmp_path):
     model.predict(np.ones((1, 64)), verbose=0)
     with for_device("CPU"):
         model.export(tmp_path, verbose=False)
-    assert b"Normops>Search" in (tmp_path / "saved_model.pb").read_bytes()
+    served = tf.saved_model.load(tmp_path)
+    assert custom_ops(served.signatures["serving_default"]) == SEARCH
 
 
 @pytest.mark.parametrize(

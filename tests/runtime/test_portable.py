@@ -18,7 +18,7 @@ from tf_normops._runtime.library import ops
 
 
 @every_op
-@pytest.mark.parametrize("known_rank", [True, False])
+@pytest.mark.parametrize("known_rank", [slow(True), False])
 def test_same_values_and_gradients_from_stock_ops(op, known_rank):
     inputs = op.inputs()
     upstream = [op.function(*inputs) + 1]

@@ -295,9 +295,9 @@ def expect_within(queries, keys, radius, max_pairs, room, exclude_self, metric):
     near = (sign * matrix <= sign * radius.values) & ~(
         np.eye(*matrix.shape, dtype=bool) & exclude_self
     )
-    most, size = max(int(max_pairs.values), 0), room.shape[0]
-    total = min(int(near.sum()), most + 1)
-    rows, columns = np.nonzero(near & (total <= min(most, size)))
+    limit, size = max(int(max_pairs.values), 0), room.shape[0]
+    total = min(int(near.sum()), limit + 1)
+    rows, columns = np.nonzero(near & (total <= min(limit, size)))
     order = np.lexsort([sign * matrix[rows, columns], rows])
     lengths = np.bincount(rows, minlength=len(matrix))
     found = [
@@ -311,11 +311,11 @@ class Found(NamedTuple):
     """Right if they name distinct keys at the least distances, and are -1 where those are inf."""
 
     matrix: np.ndarray
-    least: np.ndarray
+    smallest: np.ndarray
 
     def check(self, indices, _):
-        np.testing.assert_array_equal(indices < 0, np.isinf(self.least))
-        Near(self.least).check(np.take_along_axis(self.matrix, indices, 1), "float32")
+        np.testing.assert_array_equal(indices < 0, np.isinf(self.smallest))
+        Near(self.smallest).check(np.take_along_axis(self.matrix, indices, 1), "float32")
         assert all(len(set(row[row >= 0])) == np.sum(row >= 0) for row in indices)
 
 
@@ -369,8 +369,8 @@ def expect_search(
     if distinct_ids:
         best = [matrix[:, :m][:, key_ids == one].min(1, keepdims=True) for one in set(key_ids)]
         of_each_id = np.hstack([*best, matrix[:, m:]])
-    least = np.sort(of_each_id, 1)[:, :k]
-    return [(Near(sign * least), wide), (Found(matrix, least), "int64")]
+    smallest = np.sort(of_each_id, 1)[:, :k]
+    return [(Near(sign * smallest), wide), (Found(matrix, smallest), "int64")]
 
 
 RAW_PAIR_OPS = {

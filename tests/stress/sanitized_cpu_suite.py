@@ -114,7 +114,7 @@ def test_mining(dtype):
         )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"] if FULL else ["float32"])
 @pytest.mark.parametrize("edges", ["many", "fewer than expected", "more than expected"])
 def test_mining_in_several_rounds(edges, dtype):
     """The first sample's class sets what is expected, and each round then corrects that."""

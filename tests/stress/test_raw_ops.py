@@ -209,10 +209,10 @@ class Indices(NamedTuple):
     """Right if they name distinct keys at the least distances."""
 
     matrix: np.ndarray
-    least: reference.Truth
+    smallest: reference.Truth
 
     def check(self, indices, *_):
-        self.least.check(np.take_along_axis(self.matrix, indices, 1), "float32")
+        self.smallest.check(np.take_along_axis(self.matrix, indices, 1), "float32")
         assert all(len(set(row)) == len(row) for row in indices.tolist())
 
 
@@ -222,8 +222,8 @@ def expect_neighbors(queries, keys, k, exclude_self, metric, Tout):
     matrix = np.where(np.eye(*truth.value.shape) * exclude_self, np.inf, truth.value)
     order = np.argsort(matrix, 1)[:, :k]
     value, size = (np.take_along_axis(item, order, 1) for item in (matrix, truth.size))
-    least = reference.Truth(value, size, truth.tolerance)
-    return [(least, Tout), (Indices(matrix, least), "int64")]
+    smallest = reference.Truth(value, size, truth.tolerance)
+    return [(smallest, Tout), (Indices(matrix, smallest), "int64")]
 
 
 RAW_OPS = {

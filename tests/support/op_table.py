@@ -191,6 +191,28 @@ OPS = {
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
+# These only give other options to an op that the table has already. In the sweeps that take seconds
+# for each case, they are left to `make stress`.
+_VARIANTS = {
+    "l2_normalize of all",
+    "cross_channel_norm shared",
+    "nearest_neighbors of themselves",
+    "nearest_neighbors of themselves by product",
+    "nearest_neighbors by product",
+    "hard negatives of InfoNCE",
+    "ArcFace",
+}
+
+
+def long_sweep(ops, *more_slow_ones):
+    """Parametrises a test by `op`."""
+    slow_ones = {*_VARIANTS, *more_slow_ones}
+    cases = [
+        pytest.param(op, id=name, marks=[pytest.mark.slow] if name in slow_ones else [])
+        for name, op in ops.items()
+    ]
+    return pytest.mark.parametrize("op", cases)
+
 
 # On a GPU these take other forms. The others trace to the same kernels on both devices.
 REROUTED = {
@@ -208,7 +230,8 @@ def _distinct_forms():
         marks = [pytest.mark.slow] if name in REROUTED else []
         yield pytest.param(op, "stock", marks=marks, id=f"stock-{name}")
         if name in REROUTED:
-            yield pytest.param(op, "GPU route", id=f"GPU route-{name}")
+            marks = [pytest.mark.slow] if name in _VARIANTS else []
+            yield pytest.param(op, "GPU route", marks=marks, id=f"GPU route-{name}")
 
 
 every_op_and_form = pytest.mark.parametrize(
