@@ -9,9 +9,11 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from effort import FULL
+
 _ROOT = Path(__file__).resolve().parents[2]
 _PATHS = [str(path) for path in (_ROOT, _ROOT / "tests", *(_ROOT / "tests").glob("*/"))]
-_TIMEOUT = 600
+_TIMEOUT = 3600 if FULL else 600
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload(["tensorflow", "keras"])
