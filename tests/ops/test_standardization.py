@@ -182,3 +182,11 @@ def test_errors_name_the_cause(call, message, known):
         ValueError if known else (ValueError, tf.errors.InvalidArgumentError), match=message
     ):
         traced(X)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("epsilon", "expected"), [(1e-6, 1000), (1e-12, 0)])
+def test_a_blank_sample_gives_rms_norm_a_finite_gradient_in_float16(epsilon, expected):
+    x = tf.zeros((1, 2), tf.float16)
+    _, dx = with_gradients(lambda x: tf_normops.rms_norm(x, epsilon=epsilon), [x], None)
+    np.testing.assert_array_equal(dx, [[expected] * 2])

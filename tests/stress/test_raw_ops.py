@@ -120,6 +120,12 @@ def expect_standardization(
         truths = reference.layer_norm(x.values, axes, *arguments)
     if not dy:
         return [(truths["y"], x.dtype)]
+    if family == "rms" and not x.values.any():  # the contract's rule for a zero vector
+        largest = reference.FORMATS[x.dtype].largest
+        norm = math.sqrt(scale.values.size * valid_epsilon(epsilon))
+        dx = truths["dx"].value
+        overflows = (norm * largest < 1) | (np.abs(dx) > largest)
+        truths["dx"] = truths["dx"]._replace(value=np.where(overflows, 0, dx))
     gradients = [(truths["dx"], x.dtype), (truths["dscale"], wide), (truths["doffset"], wide)]
     return gradients[:2] if family == "rms" else gradients
 
