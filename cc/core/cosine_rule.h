@@ -26,7 +26,7 @@ class CosineRule {
       : extents_(args.extents),
         epsilon_(args.epsilon),
         floor_(args.epsilon),
-        least_square_(LeastTrustedSquare<F>(args.extents.axis)),
+        min_square_(MinTrustedSquare<F>(args.extents.axis)),
         overflow_(OverflowThreshold(args.dtype)) {}
 
   // Without branches, so that a loop over it vectorises. It marks an outlier in `x.unit`.
@@ -34,8 +34,8 @@ class CosineRule {
     const F x_square = xx < floor_ ? floor_ : xx, y_square = yy < floor_ ? floor_ : yy;
     const F x_inverse = 1 / std::sqrt(x_square), y_inverse = 1 / std::sqrt(y_square);
     const F cosine = Clamp(xy * x_inverse * y_inverse);
-    F unit = OutOfRange(x_square, least_square_) ? kOutlier : 1;
-    unit = OutOfRange(y_square, least_square_) ? kOutlier : unit;
+    F unit = OutOfRange(x_square, min_square_) ? kOutlier : 1;
+    unit = OutOfRange(y_square, min_square_) ? kOutlier : unit;
     return {MakeSide(unit, x_inverse, xx, xx < floor_ ? 0 : cosine),
             MakeSide(1, y_inverse, yy, yy < floor_ ? 0 : cosine), cosine};
   }
@@ -67,7 +67,7 @@ class CosineRule {
 
   Extents extents_;
   double epsilon_;
-  F floor_, least_square_, overflow_;
+  F floor_, min_square_, overflow_;
 };
 
 }  // namespace normops

@@ -1,11 +1,11 @@
 // A *metric* says how a pair of points becomes a number. Each distance here is a function of a sum
 // of squared differences, so a back end computes those sums and leaves the rest to these members:
 //
-//   kOnDirections           whether the points are first scaled to unit length
-//   FromSquare(square, least_square)      the distance, or kOutlier
-//   SquareBeyond(distance, least_square)  a square from which on the distance is at least that; NaN
-//                                         if there is none to be sure of
-//   Slope(distance)         the gradient of the distance is this times the points' difference
+//   kOnDirections                       whether the points are first scaled to unit length
+//   FromSquare(square, min_square)      the distance, or kOutlier
+//   SquareBeyond(distance, min_square)  a square from which on the distance is at least that; NaN
+//                                       if there is none to be sure of
+//   Slope(distance)                     the distance's gradient over the points' difference
 #ifndef NORMOPS_CORE_METRICS_H_
 #define NORMOPS_CORE_METRICS_H_
 
@@ -21,15 +21,15 @@ struct Euclidean {
   static constexpr bool kOnDirections = false;
 
   template <class F>
-  NORMOPS_HOST_DEVICE static F FromSquare(F square, F least_square) {
-    return RootOrOutlier(square, least_square);
+  NORMOPS_HOST_DEVICE static F FromSquare(F square, F min_square) {
+    return RootOrOutlier(square, min_square);
   }
   template <class F>
-  static F SquareBeyond(F distance, F least_square) {
+  static F SquareBeyond(F distance, F min_square) {
     if (distance == 0) return 0;
     // Raised past the roundings of this product and of the root.
     const F square = distance * distance * (1 + 4 * std::numeric_limits<F>::epsilon());
-    return std::isfinite(square) ? std::max(square, least_square)
+    return std::isfinite(square) ? std::max(square, min_square)
                                  : std::numeric_limits<F>::quiet_NaN();
   }
   template <class F>

@@ -31,7 +31,7 @@ class NormalizeRule {
              : mode == EpsilonMode::kMaxNorm  ? epsilon * epsilon
                                               : 0;
     offset_ = mode == EpsilonMode::kAddSquared ? epsilon : 0;
-    min_square_ = LeastTrustedSquare<F>(args.extents.axis);
+    min_square_ = MinTrustedSquare<F>(args.extents.axis);
     // sum|g| overstates the length of g by up to the root of the number of terms.
     min_gradient_ = min_square_ * std::sqrt(args.extents.axis + 1.0);
     overflow_ = OverflowThreshold(args.dtype);
@@ -58,9 +58,9 @@ class NormalizeRule {
 
     // No product on the way to dx may overflow, or lose a part that matters to underflow.
     const F size = sum_abs_g + std::fabs(dnorm) * norm;
-    const F least_product = size * (norm < inverse ? norm : inverse);
+    const F min_product = size * (norm < inverse ? norm : inverse);
     const F needed = sum_abs_g + std::fabs(dnorm) == 0 ? 0 : min_gradient_;
-    result = least_product >= needed ? result : kOutlier;
+    result = min_product >= needed ? result : kOutlier;
     result = size <= kMax / 4 ? result : kOutlier;
     result = std::fabs(projection) <= kMax ? result : kOutlier;
     return {IfInRange(square, result), projection};

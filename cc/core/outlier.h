@@ -1,8 +1,8 @@
 // Note [Outliers]
 //
 // The fast paths take plain sums of squares in the compute type. For the rare vector whose sum
-// overflows, or is so small that underflow has spoiled it, a slow path rescales the vector first.
-// Such a vector, or pair of them, is an *outlier*.
+// overflows, or is so small that underflow has cost it digits, a slow path rescales the vector
+// first. Such a vector, or pair of them, is an *outlier*.
 //
 // A fast path marks one by giving kOutlier in place of a value that is otherwise never negative: an
 // inverse norm or a distance. That needs no branch and no second array, so its loop vectorises.
@@ -26,20 +26,20 @@ NORMOPS_HOST_DEVICE bool IsOutlier(F marked) {
 // Each term of a sum of squares may lose the smallest normal number to underflow. From here up, all
 // those losses together are an eighth of a rounding error.
 template <class F>
-F LeastTrustedSquare(int64_t terms) {
+F MinTrustedSquare(int64_t terms) {
   return (terms + 1.0) * 8 * std::numeric_limits<F>::min() / std::numeric_limits<F>::epsilon();
 }
 
-// False for NaN, which no rescaling would mend.
+// False for NaN, which no rescaling would repair.
 template <class F>
-NORMOPS_HOST_DEVICE bool OutOfRange(F square, F least_square) {
-  return (square < least_square) | (square > std::numeric_limits<F>::max());
+NORMOPS_HOST_DEVICE bool OutOfRange(F square, F min_square) {
+  return (square < min_square) | (square > std::numeric_limits<F>::max());
 }
 
 template <class F>
-NORMOPS_HOST_DEVICE F RootOrOutlier(F square, F least_square) {
+NORMOPS_HOST_DEVICE F RootOrOutlier(F square, F min_square) {
   const F root = std::sqrt(square);
-  return OutOfRange(square, least_square) ? F{kOutlier} : root;
+  return OutOfRange(square, min_square) ? F{kOutlier} : root;
 }
 
 }  // namespace normops

@@ -51,9 +51,9 @@ template <class F, class Vector>
 NORMOPS_SLOW_PATH Direction<F> RescaledDirection(Vector x, int64_t length, double epsilon) {
   double peak = std::sqrt(epsilon);
   for (int64_t c = 0; c < length; ++c) peak = std::fmax(peak, std::fabs(x(c)));
-  const double least = std::numeric_limits<F>::min();
+  const double min_normal = std::numeric_limits<F>::min();
   const double unit =
-      std::ldexp(1.0, -NormalExponent(std::fmin(std::fmax(peak, least), 1 / least)));
+      std::ldexp(1.0, -NormalExponent(std::fmin(std::fmax(peak, min_normal), 1 / min_normal)));
   CompensatedSum sum;
   for (int64_t c = 0; c < length; ++c) sum.Add((x(c) * unit) * (x(c) * unit));
   const double floor = epsilon * unit * unit, square = sum.value() < floor ? floor : sum.value();

@@ -46,7 +46,7 @@ class RescaledVector {
       scale_peak = std::fmax(scale_peak, std::fabs(scale));
     });
     x_peak = team.Max(x_peak);
-    const int x_exponent = NormalExponent(std::fmax(x_peak, epsilon.LeastNorm()));
+    const int x_exponent = NormalExponent(std::fmax(x_peak, epsilon.MinNorm()));
     const int dy_exponent = NormalExponent(team.Max(dy_peak));
     const int scale_exponent = NormalExponent(team.Max(scale_peak));
     x_unit_ = std::ldexp(1.0, -x_exponent);
@@ -66,10 +66,10 @@ class RescaledVector {
     const double sum_gx = team.Sum(gx.value());
 
     const double scaled_epsilon = epsilon.value * x_unit_;
-    const double least_square = scaled_epsilon * (epsilon.squared() ? x_unit_ : scaled_epsilon);
+    const double min_square = scaled_epsilon * (epsilon.squared() ? x_unit_ : scaled_epsilon);
     const bool added = epsilon.mode == EpsilonMode::kAddSquared;
-    const bool clamped = !added && sum_xx < least_square;
-    const double norm = std::sqrt(added ? sum_xx + least_square : clamped ? least_square : sum_xx);
+    const bool clamped = !added && sum_xx < min_square;
+    const double norm = std::sqrt(added ? sum_xx + min_square : clamped ? min_square : sum_xx);
     norm_ = norm / x_unit_;
     const bool zero = x_peak == 0 && sum_xx == 0;  // fmax passes over a NaN; the sum does not
     inverse_ = zero && !(1 / norm_ < overflow) ? 0 : 1 / norm;

@@ -40,8 +40,8 @@ struct LogSumExpGradArgs : LogSumExp {
 // Computing the products again is a quarter of all the work. Fetching them takes less time if they
 // stay in the last-level cache, and for long points even if they do not.
 constexpr bool SavesProducts(DType dtype, int64_t x_rows, int64_t y_rows, int64_t length) {
-  const double most_bytes = length >= 256 ? 256 << 20 : length >= 32 ? 16 << 20 : 0;
-  return 1.0 * x_rows * y_rows * SizeOf(dtype) <= most_bytes;
+  const double max_bytes = length >= 256 ? 256 << 20 : length >= 32 ? 16 << 20 : 0;
+  return 1.0 * x_rows * y_rows * SizeOf(dtype) <= max_bytes;
 }
 
 // The logit of a pair is scale * x[i] . y[j], and a query's loss is

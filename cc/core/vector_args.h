@@ -38,7 +38,7 @@ struct Epsilon {
 
   NORMOPS_HOST_DEVICE bool squared() const { return mode != EpsilonMode::kMaxNorm; }
   // The d of a zero vector.
-  NORMOPS_HOST_DEVICE double LeastNorm() const { return squared() ? std::sqrt(value) : value; }
+  NORMOPS_HOST_DEVICE double MinNorm() const { return squared() ? std::sqrt(value) : value; }
 };
 
 // The inputs of y = scale * x / d.
@@ -146,7 +146,7 @@ struct Fill {
 };
 
 inline Fill IfEmpty(const NormalizeArgs& args) {
-  return {args.norm, ComputeType(args.dtype), args.extents.vectors(), args.epsilon.LeastNorm()};
+  return {args.norm, ComputeType(args.dtype), args.extents.vectors(), args.epsilon.MinNorm()};
 }
 inline Fill IfEmpty(const NormalizeGradArgs& args) {
   return {args.dscale, ComputeType(args.dtype), args.scale_size()};

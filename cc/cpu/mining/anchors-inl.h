@@ -81,7 +81,7 @@ struct Negatives {
   static constexpr int64_t L = kLanes<F>, kStep = 4 * L;
   static constexpr F kInfinity = std::numeric_limits<F>::infinity();
 
-  // The least that is more than `distance`, or else infinity.
+  // The smallest distance of a negative that exceeds `distance`, or infinity if there is none.
   HWY_INLINE F NearestBeyond(F distance) const {
     const Vec<F> floor = hn::Set(d, distance), none = hn::Set(d, kInfinity);
     return hn::ReduceMin(d, Fold(none, [&](Vec<F> lowest, Vec<F> v) HWY_ATTR {

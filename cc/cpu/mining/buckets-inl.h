@@ -96,7 +96,7 @@ class NegativeBuckets {
     return {hn::ReduceMin(d, lowest), hn::ReduceMax(d, highest)};
   }
 
-  // Lists the negatives in (least, most], and pads the list by repeating its first.
+  // Lists the negatives in (lowest, highest], and pads the list by repeating its first.
   HWY_INLINE int64_t Keep(const Negatives<F>& negatives, F lowest, F highest) {
     kept_distances_.resize(negatives.padded_size + 2 * L);
     kept_samples_.resize(kept_distances_.size());

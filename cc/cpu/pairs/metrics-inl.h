@@ -44,14 +44,14 @@ class SquaredDistances {
         method_(SumsByRows(queries, length) ? SumMethod::kByRows
                 : length < 16               ? SumMethod::kDifferences
                                             : SumMethod::kProducts),
-        least_square_(LeastTrustedSquare<F>(length)),
+        min_square_(MinTrustedSquare<F>(length)),
         min_trusted_fraction_((TileSumRoundings(length) + kRowSumRoundings + 1 + 2 + 4) *
                               (std::numeric_limits<F>::epsilon() / 2) / kTolerance),
         centre_(method_ == SumMethod::kProducts ? length : 0) {}
 
   int64_t length() const { return length_; }
   SumMethod method() const { return method_; }
-  F least_square() const { return least_square_; }
+  F min_square() const { return min_square_; }
   PointForm<F> form() const {
     return {unit_length_, method_ != SumMethod::kByRows,
             centre_.empty() ? nullptr : centre_.data()};
@@ -119,7 +119,7 @@ class SquaredDistances {
   // A sum that has overflowed makes NaN here, and so is not trusted.
   HWY_INLINE auto Trusted(Vec<F> square, Vec<F> both) const {
     return hn::Ge(hn::NegMulAdd(hn::Set(d, min_trusted_fraction_), both, square),
-                  hn::Set(d, least_square_));
+                  hn::Set(d, min_square_));
   }
 
   HWY_NOINLINE void RedoUntrusted(PairTile<F>& tile) const {
@@ -138,15 +138,15 @@ class SquaredDistances {
   const int64_t length_;
   const bool unit_length_;
   const SumMethod method_;
-  const F least_square_, min_trusted_fraction_;
+  const F min_square_, min_trusted_fraction_;
   Scratch<F> centre_;
 };
 
 // A metric's FromSquare on a SIMD vector, in place. Each returns whether no lane is an outlier.
 template <class F>
-HWY_INLINE bool FromSquares(Euclidean, Vec<F>& values, F least_square) {
+HWY_INLINE bool FromSquares(Euclidean, Vec<F>& values, F min_square) {
   const Tag<F> d;
-  const auto out_of_range = hn::Or(hn::Lt(values, hn::Set(d, least_square)),
+  const auto out_of_range = hn::Or(hn::Lt(values, hn::Set(d, min_square)),
                                    hn::Gt(values, hn::Set(d, std::numeric_limits<F>::max())));
   values = hn::Sqrt(values);
   return hn::AllFalse(d, out_of_range);
@@ -170,12 +170,12 @@ class DistanceMetric : public SquaredDistances<F> {
   DistanceMetric(int64_t queries, int64_t length) : Formula(queries, length, Core::kOnDirections) {}
 
   // Entries from here up give `distance` or more. NaN where that cannot be said.
-  F EntryBeyond(F distance) const { return Core::SquareBeyond(distance, this->least_square()); }
+  F EntryBeyond(F distance) const { return Core::SquareBeyond(distance, this->min_square()); }
 
   HWY_INLINE Vec<F> Distances(const PairTile<F>& tile, int64_t row, int64_t column) const {
     const Tag<F> d;
     Vec<F> values = tile.Entries(row, column);
-    if (HWY_UNLIKELY(!FromSquares<F>(Core(), values, this->least_square()))) {
+    if (HWY_UNLIKELY(!FromSquares<F>(Core(), values, this->min_square()))) {
       F distances[kLanes<F>] = {};
       OneByOne(tile, row, column, distances);
       return Load(distances);
@@ -197,7 +197,7 @@ class DistanceMetric : public SquaredDistances<F> {
         return Core::kFromZeroVector;
       }
     }
-    const F distance = Core::FromSquare(entry, this->least_square());
+    const F distance = Core::FromSquare(entry, this->min_square());
     if (HWY_LIKELY(!IsOutlier(distance))) return distance;
     const F *const x = queries.row(query), *const y = keys.row(key);
     const int64_t length = this->length();
@@ -250,7 +250,7 @@ class ProductMetric : public NegatedProducts<F> {
 
  private:
   // Not less than the truth, even if the square has underflowed.
-  F Length(F square) const { return std::sqrt(square + LeastTrustedSquare<F>(this->length())); }
+  F Length(F square) const { return std::sqrt(square + MinTrustedSquare<F>(this->length())); }
 
   const Scratch<F> origin_;
 };

@@ -92,10 +92,10 @@ class DistanceOp : public RowDistanceOp<T, kBroadcast, 1, false> {
 
  private:
   HWY_NOINLINE void TakeRoots(const Tile& tile, F* sums) const {
-    const F least = LeastTrustedSquare<F>(length_);
+    const F min_square = MinTrustedSquare<F>(length_);
     const int64_t rows = tile.slabs;
 #pragma omp simd
-    for (int64_t r = 0; r < rows; ++r) sums[r] = RootOrOutlier(sums[r], least);
+    for (int64_t r = 0; r < rows; ++r) sums[r] = RootOrOutlier(sums[r], min_square);
     for (int64_t r = 0; r < rows; ++r) {
       if (IsOutlier(sums[r])) {
         sums[r] = RescaledRowDistance(this->rows_, tile.first_vector + r, length_);

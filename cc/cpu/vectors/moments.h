@@ -77,7 +77,7 @@ class MomentRule {
     const F square = sum_dd * weight_ - shift * shift + static_cast<F>(epsilon_);
     const F inverse = 1 / std::sqrt(square);
     const bool close = shift * shift <= kMaxSquaredDeviations * square;
-    const bool in_range = (square >= LeastTrustedSquare<F>(1)) & (square <= Limits::max());
+    const bool in_range = (square >= MinTrustedSquare<F>(1)) & (square <= Limits::max());
     return {pivot, shift, close & in_range ? inverse : F{kOutlier}};
   }
 

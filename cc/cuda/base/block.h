@@ -11,7 +11,7 @@ inline constexpr int kMaxThreads = 512;
 
 constexpr int Log2(int power) { return power > 1 ? 1 + Log2(power / 2) : 0; }
 
-// The least power of two that reaches `count`, but no more than `limit`.
+// The smallest power of two that reaches `count`, but no more than `limit`.
 constexpr int PowerOfTwo(int64_t count, int limit) {
   int power = 1;
   while (power < count && power < limit) power *= 2;

@@ -21,7 +21,7 @@ struct Points {
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     DirectionsKernel(Tasks tasks, Points<T> points, int64_t rows, Team lanes, Team slots,
-                     Compute<T> least_square) {
+                     Compute<T> min_square) {
   using F = Compute<T>;
   const int64_t row = tasks.own() * slots.size + Rank(slots);
   const Strided<T> x = points.Row(row);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kTileThreads)
   Values<double, 1> square{{sum.value()}};
   Combine(square, lanes);
   if (row >= rows || Rank(lanes) > 0) return;
-  const bool in_range = square[0] >= least_square && square[0] <= std::numeric_limits<F>::max();
+  const bool in_range = square[0] >= min_square && square[0] <= std::numeric_limits<F>::max();
   points.directions[row] = in_range
                                ? Direction<F>{1, F(1 / std::sqrt(square[0])), F(square[0]), false}
                                : RescaledDirection<F>(x, points.length, 0);
@@ -65,7 +65,7 @@ struct DistanceTiles {
     Entries<F> entries = SumTile(memory, rows, x.length, left, right, widen,
                                  [](int, int, F a, F b) { return (a - b) * (a - b); });
     ForEachOwn(rows, columns, [&](int e, int i, int j) {
-      entries[e] = Metric::FromSquare(entries[e], least_square);
+      entries[e] = Metric::FromSquare(entries[e], min_square);
       if constexpr (Metric::kOnDirections) {
         // The product lets a NaN through. Alone, it could underflow.
         const F a = x.directions[first_x + i].square, b = y.directions[first_y + j].square;
@@ -83,7 +83,7 @@ struct DistanceTiles {
   }
 
   Points<T> x, y;
-  F least_square;
+  F min_square;
 };
 
 // Calls launch(tiles, scratch) with `bytes` of scratch, after finding any directions.
@@ -93,7 +93,7 @@ Error WithTiles(const PointSets& sets, int64_t bytes, Queue& queue, const Device
   using F = Compute<T>;
   DistanceTiles<T, Metric> tiles{{static_cast<const T*>(sets.x), sets.length, nullptr},
                                  {static_cast<const T*>(sets.y), sets.length, nullptr},
-                                 LeastTrustedSquare<F>(sets.length)};
+                                 MinTrustedSquare<F>(sets.length)};
   const int64_t x_rows = sets.batch * sets.x_rows, y_rows = sets.batch * sets.y_rows;
   const int64_t directions = Metric::kOnDirections ? x_rows + y_rows : 0;
   const int64_t total = RoundUp(bytes, 16) + directions * sizeof(Direction<F>);
@@ -106,7 +106,7 @@ Error WithTiles(const PointSets& sets, int64_t bytes, Queue& queue, const Device
     const Team slots = lanes.Across(kTileThreads);
     const auto find = [&](const Points<T>& points, int64_t rows) {
       queue.Launch(DirectionsKernel<T>, CeilDiv(rows, slots.size), kTileThreads, points, rows,
-                   lanes, slots, tiles.least_square);
+                   lanes, slots, tiles.min_square);
     };
     find(tiles.x, x_rows);
     find(tiles.y, y_rows);

@@ -38,7 +38,7 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
       : RowDistanceOp<T, 2, 1>(args),
         out(args.out),
         root(args.root),
-        least_square(LeastTrustedSquare<F>(args.length)) {
+        min_square(MinTrustedSquare<F>(args.length)) {
     this->outputs[0] = static_cast<T*>(args.difference);
   }
 
@@ -49,7 +49,7 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
 
   NORMOPS_HOST_DEVICE Factors Prepare(int64_t row, const F* sums, bool leads) const {
     if (!leads) return {};
-    F value = root ? RootOrOutlier(sums[0], least_square) : sums[0];
+    F value = root ? RootOrOutlier(sums[0], min_square) : sums[0];
     if (IsOutlier(value)) value = RescaledRowDistance(this->rows, row, this->extents.axis);
     if (this->out_has_compute_type) {
       static_cast<F*>(out)[row] = value;
@@ -67,7 +67,7 @@ struct DistanceOp : RowDistanceOp<T, 2, 1> {
 
   void* out;
   bool root;
-  F least_square;
+  F min_square;
 };
 
 template <class T, bool kBroadcastGradient>
