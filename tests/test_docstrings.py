@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import ROOT
+from processes import ROOT
 
 import tf_normops
 

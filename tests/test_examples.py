@@ -3,8 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from harness import ROOT
-from processes import run_python
+from processes import ROOT, run_python
 
 import tf_normops
 

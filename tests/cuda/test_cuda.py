@@ -6,7 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import ROOT, check_cross_channel, check_distance, check_l2
+from harness import check_cross_channel, check_distance, check_l2
+from processes import ROOT
 from reference import DTYPES, normal, with_outliers
 from sanitized import pass_sanitized, run_sanitized
 from tensorflow.python.framework import kernels

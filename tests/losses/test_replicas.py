@@ -1,7 +1,7 @@
 """The batch-wise losses under tf.distribute, and under tf_keras."""
 
 import pytest
-from harness import ROOT
+from processes import ROOT
 from replicas import on_mirrored, on_two_workers
 
 FIT = """

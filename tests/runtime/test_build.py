@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from configure import UnsupportedTensorFlowError, chosen_tensorflows
 from find_cuda import cuda_settings
-from harness import ROOT
+from processes import ROOT
 
 import tf_normops
 from tf_normops._version import KERNEL_SERIES, series

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import ROOT
+from processes import ROOT
 from reference import normal
 
 import tf_normops

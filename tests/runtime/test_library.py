@@ -10,8 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import ROOT
-from processes import run_forked
+from processes import ROOT, run_forked
 from test_stored_models import all_losses, model_of_the_losses_and_the_index
 
 from tf_normops._runtime import remedies

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from effort import slow
-from harness import ROOT, check_cross_channel, check_l2, with_gradients
+from harness import check_cross_channel, check_l2, with_gradients
 from op_table import custom_ops, every_op, model_of_every_layer
-from processes import run_forked
+from processes import ROOT, run_forked
 from reference import DTYPES, MODES, normal, with_outliers
 
 import tf_normops

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from effort import FULL
-from harness import ROOT
+from processes import ROOT
 from remote_library import RemoteLibrary
 
 TARGET = "aarch64-linux-gnu"

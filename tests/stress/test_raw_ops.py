@@ -116,16 +116,15 @@ def expect_standardization(
     if family == "group":
         require(axes[0] > 0 and (groups == -1 or (groups > 0 and x.shape[axis] % groups == 0)))
         truths = reference.group_norm(x.values, groups if x.shape[axis] else -1, axis, *arguments)
+    elif family == "rms":
+        epsilon, scale_values, _, dy_values = arguments
+        truths = reference.rms_norm_kernel(
+            x.values, axes, epsilon, scale_values, dy_values, x.dtype
+        )
     else:
         truths = reference.layer_norm(x.values, axes, *arguments)
     if not dy:
         return [(truths["y"], x.dtype)]
-    if family == "rms" and not x.values.any():  # the contract's rule for a zero vector
-        largest = reference.FORMATS[x.dtype].largest
-        norm = math.sqrt(scale.values.size * valid_epsilon(epsilon))
-        dx = truths["dx"].value
-        overflows = (norm * largest < 1) | (np.abs(dx) > largest)
-        truths["dx"] = truths["dx"]._replace(value=np.where(overflows, 0, dx))
     gradients = [(truths["dx"], x.dtype), (truths["dscale"], wide), (truths["doffset"], wide)]
     return gradients[:2] if family == "rms" else gradients
 

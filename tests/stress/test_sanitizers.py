@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from processes import ROOT
 from sanitized import pass_sanitized, run_sanitized
 from sanitized_targets import chosen_targets
 

@@ -12,8 +12,6 @@ from reference import compute_dtype, normal, stored
 import tf_normops
 from tf_normops._runtime import library
 
-ROOT = Path(__file__).resolve().parents[2]
-
 
 def tensor(values, dtype):
     # Through NumPy: tf.cast would flush subnormals.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from effort import FULL
 
-_ROOT = Path(__file__).resolve().parents[2]
-_PATHS = [str(path) for path in (_ROOT, _ROOT / "tests", *(_ROOT / "tests").glob("*/"))]
+ROOT = Path(__file__).resolve().parents[2]
+_PATHS = [str(path) for path in (ROOT, ROOT / "tests", *(ROOT / "tests").glob("*/"))]
 _TIMEOUT = 3600 if FULL else 600
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")

@@ -99,6 +99,13 @@ def _relative(value):
     return Truth(np.asarray(value), np.abs(value), 1e-6)
 
 
+def _with_zero_vector_rule(dx, is_zero, norm, dtype):
+    """A zero vector's gradient is 0 where 1 / norm does not fit, and where it overflows itself."""
+    largest = FORMATS[dtype].largest
+    overflows = (norm * largest < 1) | (np.abs(dx) > largest)
+    return np.where(is_zero & overflows, 0, dx)
+
+
 def normalize(x, axis, epsilon, mode, dtype, scale=None, dy=None, dnorm=None):
     """Truths for y and norm; with `dy`, for dx too; with `scale` as well, for dscale."""
     x = wide(x)
@@ -124,8 +131,7 @@ def normalize(x, axis, epsilon, mode, dtype, scale=None, dy=None, dnorm=None):
     dnorm = np.longdouble(0) if dnorm is None else wide(dnorm)
     g = dy * gain
     dx = np.where(clamped, g / divisor, (g - unit * total(g * unit)) / divisor + dnorm * unit)
-    largest = FORMATS[dtype].largest
-    dx = np.where((squares == 0) & ((norm * largest < 1) | (np.abs(dx) > largest)), 0, dx)
+    dx = _with_zero_vector_rule(dx, squares == 0, norm, dtype)
     size = np.where(norm == 0, 0, np.sqrt(total(g * g)) / divisor + np.abs(dnorm))
     truths["dx"] = Truth(dx, size, 1e-5)
     if scale is not None:
@@ -179,6 +185,15 @@ def layer_norm(x, axes, epsilon, scale, offset, dy):
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
     weights = [None if item is None else item.reshape(shape) for item in (scale, offset)]
     return _reshaped(standardize(x, axes, epsilon, *weights, dy), x.shape, scale.shape)
+
+
+def rms_norm_kernel(x, axes, epsilon, scale, dy, dtype):
+    """An RMS norm with the rule for a zero vector's gradient, which the stock form lacks."""
+    truths = layer_norm(x, axes, epsilon, scale, None, dy)
+    is_zero = ~np.any(x, tuple(axes), keepdims=True)
+    norm = np.sqrt(scale.size * np.longdouble(epsilon))
+    dx = _with_zero_vector_rule(truths["dx"].value, is_zero, norm, dtype)
+    return truths | {"dx": truths["dx"]._replace(value=dx)}
 
 
 def group_norm(x, groups, axis, epsilon, scale, offset, dy):

@@ -4,7 +4,7 @@ import ctypes
 import subprocess
 
 from binding import ARGS
-from harness import ROOT
+from processes import ROOT
 
 
 def layout_errors(structures):
