@@ -232,15 +232,17 @@ class ShortlistSearch:
         return self._verified(queries, shortlist, tf.where(has_all_digits, 0.0, TF32_ERROR))
 
     def _with_outliers(self, estimates: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:
+        # XLA fuses it with the next pass over the estimates, which have a column for each key.
+        if tracing_for_xla():
+            return self._outliers.with_fixed_estimates(estimates, eligible, tf.identity)
+
         def fixed() -> tf.Tensor:
             keys = tf.minimum(positions(size(eligible)), self._last_key)
             return self._outliers.with_fixed_estimates(
                 estimates, eligible, lambda column: tf.gather(column, keys)
             )
 
-        # XLA fuses it with the next pass over the estimates. Elsewhere it costs passes of its own.
-        if tracing_for_xla():
-            return fixed()
+        # Elsewhere it costs passes of its own, and the columns run past the keys.
         return with_shape(tf.cond(self._outliers.exist, fixed, lambda: estimates), estimates.shape)
 
     def _by_split_matmul(self, queries: Queries) -> Tensors:
