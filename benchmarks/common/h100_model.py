@@ -22,6 +22,8 @@ FLOPS = {"f32": 400e12, "f64": 55e12, "bf16": 750e12, "f16": 750e12}  # float32 
 NO_KERNEL = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 NO_KERNEL |= {"copy-done", "async-done"}
 READS_A_PART = {"dynamic-slice", "slice", "gather"}
+ELEMENTWISE = {"add", "and", "bitcast", "compare", "convert", "divide", "maximum", "minimum"}
+ELEMENTWISE |= {"multiply", "negate", "or", "select", "subtract"}
 WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # and which operand holds the update
 
 
@@ -136,10 +138,27 @@ def _input_traffic(fused: Computation, parameter: str) -> float:
     users = [i for i in fused.values() if i.opcode != "bitcast" and aliases & set(i.operands)]
     if users and all(i.opcode in WRITES_A_PART and i.operands[0] in aliases for i in users):
         return sum(fused[i.operands[WRITES_A_PART[i.opcode]]].bytes() for i in users) - whole
-    reads = (
-        i.bytes() if i.opcode in READS_A_PART and i.operands[0] in aliases else whole for i in users
-    )
-    return min(whole, sum(reads))
+    return whole * _share_needed(fused, parameter)
+
+
+def _share_needed(fused: Computation, name: str) -> float:
+    """The share of an instruction's elements that its fusion needs.
+
+    A fusion stores no intermediate result. It works back from each element of its output, so a
+    gather of `max(x, 0)` reads as little of x as a gather of x does.
+    """
+    users = {other: inner for other, inner in fused.items() if name in inner.operands}
+    if not users:  # the fusion's result
+        return 1
+    share = 0
+    for user_name, user in users.items():
+        if user.opcode in READS_A_PART and user.operands[0] == name:
+            share += user.bytes() / fused[name].bytes()
+        elif user.opcode in ELEMENTWISE:
+            share += _share_needed(fused, user_name)
+        else:
+            return 1
+    return min(share, 1)
 
 
 if __name__ == "__main__":
