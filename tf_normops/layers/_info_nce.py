@@ -124,16 +124,14 @@ class InfoNCE(Head):
             checks = arguments.Checks(name)
             require_unrounded(checks, "ids", ids)
             queries = checks.guard(queries)
-        query_mask, candidate_mask = (
-            None if mask is None else whole_vectors(mask, points)
-            for mask, points in ((queries_mask, queries), (candidates_mask, candidates))
-        )
+        if queries_mask is not None:
+            queries_mask = whole_vectors(queries_mask, queries)
+        if candidates_mask is not None:
+            candidates_mask = whole_vectors(candidates_mask, candidates)
         if candidates.shape.rank == 2:
             candidates = tf.expand_dims(candidates, 1)
-            if candidate_mask is None:
-                candidate_mask = None
-            else:
-                candidate_mask = candidate_mask[:, None]
+            if candidates_mask is not None:
+                candidates_mask = candidates_mask[:, None]
         losses, mean = losses_and_mean(
             name,
             queries,
@@ -141,8 +139,8 @@ class InfoNCE(Head):
             ids=ids,
             sampling_probability=sampling_probability,
             weights=weights,
-            query_mask=query_mask,
-            candidate_mask=candidate_mask,
+            query_mask=queries_mask,
+            candidate_mask=candidates_mask,
             temperature=self._learned_temperature() if self.learn_temperature else self._initial,
             normalize=self.normalize,
             symmetric=self.symmetric,
