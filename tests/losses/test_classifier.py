@@ -81,7 +81,7 @@ def test_bad_labels(y_true, message):
         losses.CosFaceLoss()(y_true, layers.ClassCenters(3)(X))
 
 
-def classifier(jit_compile=False, metrics=("accuracy",)):
+def classifier(metrics, jit_compile=False):
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), layers.ClassCenters(3)])
     loss = losses.ArcFaceLoss(8.0, 0.2)
     model.compile(keras.optimizers.Adam(0.05), loss, metrics=metrics, jit_compile=jit_compile)
@@ -91,13 +91,16 @@ def classifier(jit_compile=False, metrics=("accuracy",)):
 @pytest.mark.parametrize(("policy", "jit_compile"), [("float32", False), ("mixed_bfloat16", True)])
 def test_it_is_an_ordinary_classifier(policy, jit_compile, tmp_path):
     keras.mixed_precision.set_global_policy(policy)
-    model, x = classifier(jit_compile), X / 4 + np.eye(4)[LABELS]
+    model, x = classifier(["accuracy"], jit_compile), X / 4 + np.eye(4)[LABELS]
     assert model.evaluate(x, LABELS, sample_weight=np.zeros(12), verbose=0)[0] == 0
     options = {"batch_size": 5, "verbose": 0, "class_weight": {0: 1, 1: 1, 2: 0}}
+    untrained = model.get_weights()
+    model.fit(x, np.full_like(LABELS, 2), **options)  # a class of weight 0 teaches nothing
+    np.testing.assert_equal(model.get_weights(), untrained)
     history = model.fit(x, LABELS, epochs=15, validation_data=(x, LABELS), **options).history
     right = model.predict(x, verbose=0).argmax(1) == LABELS
-    assert right[LABELS < 2].all() and not right[LABELS == 2].any()
-    assert history["val_accuracy"][-1] == pytest.approx(2 / 3)
+    assert right[LABELS < 2].all()
+    assert history["val_accuracy"][-1] == pytest.approx(right.mean())
 
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -113,7 +116,7 @@ def test_it_is_an_ordinary_classifier(policy, jit_compile, tmp_path):
 @pytest.mark.kernels
 @pytest.mark.parametrize("metrics", [None, ["accuracy"]])
 def test_a_step_computes_the_cosines_only_for_a_metric(metrics):
-    model = classifier(metrics=metrics)
+    model = classifier(metrics)
     batch = [tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64), tf.TensorSpec([None])]
     step = tf.function(lambda *data: model.train_step(data)).get_concrete_function(*batch)
     assert "Normops>PairwiseCrossEntropy" in custom_ops(step)

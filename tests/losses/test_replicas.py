@@ -91,14 +91,18 @@ def test_other_losses_of_the_model_stay_each_replicas_own():
 
         x, ids = np.float32(normal((8, 2, 3), "float32")), np.arange(8) // 4 * 7
 
+        # Keras's activity regularizer will not do: in 3.10 it is a sum over the replica's batch.
+        class MeanPenalty(keras.layers.Layer):
+            def call(self, points):
+                self.add_loss(keras.ops.mean(keras.ops.cast(points, "float32") ** 2))
+                return points
+
         def step(scope, loss, y=ids, policy="float32", eagerly=False):
             keras.mixed_precision.set_global_policy(policy)
             with scope:
                 keras.utils.set_random_seed(0)
                 inputs = keras.Input((2, 3))
-                # Keras cannot add a 16-bit penalty to a float32 loss.
-                penalty = keras.regularizers.L2(0.3) if policy == "float32" else None
-                out = keras.layers.Dense(4, activity_regularizer=penalty)(inputs)
+                out = MeanPenalty()(keras.layers.Dense(4)(inputs))
                 if loss is None:
                     out = layers.InfoNCE(0.5, across_replicas=True)(out[:, 0], out[:, 1])
                 elif isinstance(loss, losses.ArcFaceLoss):
