@@ -24,7 +24,7 @@ HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 ^GPU)
 
 test: build $(if $(HAS_GPU),.venv/.gpu)
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
-	$(PYTEST) $(PYTEST_FLAGS)
+	$(PYTEST) --dist worksteal $(PYTEST_FLAGS)
 ifneq ($(HAS_GPU),)
 	NORMOPS_TEST_GPU=1 $(PYTEST) -m gpu
 endif
@@ -33,7 +33,7 @@ stress: export NORMOPS_STRESS = 1
 stress: build
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) $(SANITIZED)
 	$(PYTEST) --dist loadgroup tests/stress $(PYTEST_FLAGS)
-	$(PYTEST) -m slow $(PYTEST_FLAGS)
+	$(PYTEST) --dist worksteal -m slow $(PYTEST_FLAGS)
 
 # By the oldest Keras, so that the tests can open the files on every Keras.
 store: build
