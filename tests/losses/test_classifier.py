@@ -97,6 +97,10 @@ def test_it_is_an_ordinary_classifier(policy, jit_compile, tmp_path):
     untrained = model.get_weights()
     model.fit(x, np.full_like(LABELS, 2), **options)  # a class of weight 0 teaches nothing
     np.testing.assert_equal(model.get_weights(), untrained)
+    batch = x[:5], np.array([0, 1, 2, 2, 0])  # and it adds no loss among other classes
+    each = losses.ArcFaceLoss(8.0, 0.2, reduction=None)(batch[1], model(batch[0])).numpy()
+    (loss,) = model.fit(*batch, **options).history["loss"]
+    assert loss == pytest.approx(np.mean(each * (batch[1] < 2)), 0.02 if jit_compile else 1e-5)
     history = model.fit(x, LABELS, epochs=15, validation_data=(x, LABELS), **options).history
     right = model.predict(x, verbose=0).argmax(1) == LABELS
     assert right[LABELS < 2].all()
