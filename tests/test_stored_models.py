@@ -15,6 +15,7 @@ from harness import counter
 from op_table import OPS, model_of_every_layer
 from packaging.version import Version
 from reference import normal
+from screening import any_index_is_sketched, forced_screen
 
 import tf_normops
 from tf_normops import layers, losses
@@ -106,11 +107,29 @@ def store_served_index(folder):
     keras.Model(inputs, outputs).export(folder / "served_index", verbose=False)
 
 
+# One metric for each form of codes. The noise gives each sketch a rest.
+SKETCHED_METRICS = ("euclidean", "cosine", "dot")
+SKETCHED_KEYS = np.float16(INDEX_KEYS + normal(INDEX_KEYS.shape, "float32", 2) / 4)
+
+
+def store_sketched_index(folder):
+    """An index this small would get no sketches by itself."""
+    queries = keras.Input((32,), dtype="float16")
+    ids = {}
+    with any_index_is_sketched():
+        for metric in SKETCHED_METRICS:
+            index = layers.NearestNeighbors(3, metric, dtype="float16")
+            index.add(SKETCHED_KEYS)
+            ids[metric] = index(queries)[1]
+        keras.Model(queries, ids).export(folder / "sketched_index", verbose=False)
+
+
 def store(folder):
     (folder / "catalogue").mkdir(parents=True)
     store_catalogue(folder / "catalogue")
     store_index(folder)
     store_served_index(folder)
+    store_sketched_index(folder)
     keras.utils.set_random_seed(0)
     model, x = model_of_every_layer(), normal((8, 4, 3), "float32").astype(np.float32)
     model.compile("sgd", "mse")
@@ -203,6 +222,21 @@ def test_a_served_index_searches_by_its_stored_codes(version):
         distances, indices = tf_normops.nearest_neighbors(queries, INDEX_KEYS, 3, exclude=excluded)
         np.testing.assert_allclose(found[0], distances, 1e-4)
         np.testing.assert_array_equal(found[1], indices + 2**40)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/sketched_index")), ids=lambda p: p.parent.name
+)
+def test_a_served_index_searches_by_its_stored_sketches(path):
+    loaded = tf.saved_model.load(path)
+    queries = np.float16(SKETCHED_KEYS[::30] + normal((70, 32), "float32", 3) / 4)
+    with forced_screen("sketched_tasks"):
+        found = loaded.serve(queries)
+    for metric in SKETCHED_METRICS:
+        points = np.float64(queries), np.float64(SKETCHED_KEYS)
+        expected = tf_normops.nearest_neighbors(*points, 3, metric)[1]
+        np.testing.assert_array_equal(found[metric], expected)
 
 
 def test_every_op_and_layer_is_stored():

@@ -1,14 +1,19 @@
 """When an index has sketches, and that they change no result. test_search.py has hard data."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import counter
+from processes import ROOT
 from reference import normal
 from simd_targets import screen_target  # noqa: F401
 
 import tf_normops
+from tf_normops._ops.search import ENCODE_KEYS, encode_keys
+from tf_normops._retrieval import sketches
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops.layers import NearestNeighbors
 
@@ -128,3 +133,26 @@ def test_a_few_queries_among_many_keys_take_longer_stretches():
     check_sketched_search(index, queries, keys)
     expected = tf_normops.nearest_neighbors(queries, keys[::2], 3)[1]
     np.testing.assert_array_equal(index(queries, where=[0])[1], 2 * expected)
+
+
+@pytest.mark.dev
+def test_numpy_lays_the_panels_out_by_the_constants_of_the_kernel():
+    header = (ROOT / "cc/core/search_args.h").read_text()
+    constants = dict(re.findall(r"inline constexpr int64_t (\w+) = (\d+);", header))
+    assert int(constants["kCodeChunk"]) == sketches.WIDTH_STEP
+    assert int(constants["kPanelSketches"]) == sketches._PANEL_SKETCHES
+
+
+@pytest.mark.parametrize(
+    "length", [31, 32, 33, 200, sketches._MAX_LENGTH, sketches._MAX_LENGTH + 1]
+)
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float32, tf.float64])
+def test_python_knows_which_keys_the_kernel_encodes_and_in_how_many_bytes(length, dtype):
+    keys = tf.ones([1, length], dtype)
+    centre = tf.zeros([length], tf.float64 if dtype == tf.float64 else tf.float32)
+    codes = encode_keys(keys, centre, "dot").numpy()
+    (blank,) = ENCODE_KEYS.stock_form(keys, centre, metric="dot")
+    assert codes.shape == blank.shape
+    has_codes = not np.array_equal(codes, blank)
+    # Short keys have codes, but no room for a sketch.
+    assert (sketches.max_width(length, dtype) > 0) == (has_codes and length > 100)
