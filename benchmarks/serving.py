@@ -1,4 +1,4 @@
-"""Exports without the plugin, beside plain lines in the same runtime: the search, and SSD."""
+"""Exports without the plugin, beside plain lines in the same runtime: the search, and the norms."""
 
 import tempfile
 from collections.abc import Callable
@@ -85,6 +85,32 @@ def ssd_head() -> None:
             table.add(case, runners, 15)
 
 
+def normalizations() -> None:
+    """Our layers beside Keras's, on BERT's activations and on those of a convolutional network."""
+    table = Table("Layer and group normalisation", "Keras")
+    for name, shape, options in [
+        ("LayerNormalization", (1, 128, 768), {}),
+        ("LayerNormalization", (16, 128, 768), {}),
+        ("GroupNormalization", (1, 56, 56, 128), {}),
+        ("GroupNormalization", (8, 14, 14, 512), {}),
+        ("GroupNormalization", (1, 128, 56, 56), {"axis": 1}),
+    ]:
+        features = np.random.default_rng(0).standard_normal(shape, np.float32)
+        for runtime in RUNTIMES:
+            if not chosen(case := f"{name}, {' x '.join(map(str, shape))}, {runtime}"):
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                runners = {}
+                for form, module in [("ours", tf_normops.layers), ("Keras", keras.layers)]:
+                    layer = getattr(module, name)(**options)
+                    model = keras.Sequential([keras.Input(shape[1:]), layer])
+                    # A converter would drop a scale of ones and an offset of zeros.
+                    model.set_weights([np.linspace(1, 2, len(w)) for w in model.get_weights()])
+                    runners[form] = exported(model, runtime, folder, features)
+            check_agreement(runners, 1e-4)
+            table.add(case, runners, 15)
+
+
 def search() -> None:
     table = Table("Queries through the exported layer", "plain", "our function")
     reduced = principal_components(images(), 64)
@@ -110,4 +136,5 @@ def search() -> None:
 
 if __name__ == "__main__":
     ssd_head()
+    normalizations()
     search()

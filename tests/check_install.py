@@ -22,8 +22,17 @@ QUICK = [*SMOKE, "ops/test_peers.py", "ops/test_within.py"]
 # These lean on XLA and on private API, which differ most between versions.
 FRAGILE = ["every_op/test_xla.py", "ops/test_cross_entropy.py", "layers/test_live_index.py"]
 FRAGILE += ["layers/test_index_files.py", "layers/test_index_capacity.py"]
+FRAGILE += ["runtime/test_call_stack.py", "losses/test_classifier.py", "losses/test_replicas.py"]
 FRAGILE += ["layers/test_fuse.py", "layers/test_keras_normalization.py"]
-PUBLIC = [*QUICK, *FRAGILE[:2], "every_op/test_drop_in.py", "layers", "losses", "retrieval"]
+PUBLIC = [
+    *QUICK,
+    *FRAGILE[:2],
+    "every_op/test_drop_in.py",
+    "runtime/test_call_stack.py",
+    "layers",
+    "losses",
+    "retrieval",
+]
 PUBLIC += ["ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
 
 

@@ -165,7 +165,8 @@ def test_keras_file_of_the_losses_and_the_index(path):
 
 
 def restore_checkpoint(model, folder):
-    tf.train.Checkpoint(model=model).read(str(folder / "checkpoint/index")).assert_consumed()
+    status = tf.train.Checkpoint(model=model).read(str(folder / "checkpoint/index"))
+    status.assert_nontrivial_match().assert_existing_objects_matched().assert_consumed()
 
 
 def load_weights(model, folder):
@@ -205,7 +206,7 @@ def test_saved_model(folder):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.4.0"])
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.4.0", "0.5.0"])
 def test_a_served_index_searches_by_its_stored_codes(version):
     loaded = tf.saved_model.load(STORED / version / "served_index")
     # For so few queries the kernel makes no codes of its own.

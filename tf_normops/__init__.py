@@ -16,6 +16,7 @@ from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
 from tf_normops._ops.row_distance import l2_distance, squared_l2_distance
 from tf_normops._retrieval.batches import class_balanced_batches
 from tf_normops._retrieval.scores import retrieval_scores
+from tf_normops._runtime import trace_cache as _trace_cache  # noqa: F401
 from tf_normops._runtime.library import build_info
 from tf_normops._runtime.scopes import for_device, portable
 from tf_normops._version import __version__

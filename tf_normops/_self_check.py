@@ -13,6 +13,7 @@ import tensorflow as tf
 import tf_normops
 from tf_normops import losses
 from tf_normops._ops.l2_normalize import L2_NORMALIZE
+from tf_normops._runtime.call_stack import Caller
 from tf_normops._types import Tensors
 
 # Each takes two matrices of one shape.
@@ -118,6 +119,13 @@ def _check_device(device: str) -> bool:
     return passed
 
 
+def _check_callers() -> bool:
+    missing = [f"{caller.module}.{caller.function}" for caller in Caller if caller.is_missing()]
+    verdict = f"FAILED (changed or gone: {', '.join(missing)})" if missing else "ok"
+    print(f"The frameworks' functions that are sought on the call stack: {verdict}")
+    return not missing
+
+
 def report() -> bool:
     """Prints it all, and returns whether every check passed."""
     tf.get_logger().setLevel("ERROR")  # every check is a new trace, which TensorFlow would warn of
@@ -129,7 +137,7 @@ def report() -> bool:
     print("TF32:", tf.config.experimental.tensor_float_32_execution_enabled())
     for gpu in tf.config.list_physical_devices("GPU"):
         print(gpu.name, tf.config.experimental.get_device_details(gpu))
-    passed = True
+    passed = _check_callers()
     for device in tf.config.list_logical_devices():
         with tf.device(device.name):
             forms = "kernels" if L2_NORMALIZE.kernel_can_run() else "stock forms"

@@ -1,6 +1,6 @@
 """Versions. The build reads this file without importing the package."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # The releases of TensorFlow that the kernels are built against, oldest first.
 KERNEL_RELEASES = ("2.19.1", "2.20.0", "2.21.0", "2.22.1")

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterable
 
 import keras
+import numpy as np
 
 from tf_normops import _arguments as arguments
-from tf_normops._retrieval.labels import label_array
+from tf_normops._retrieval.samples import Samples
 from tf_normops._retrieval.scores import (
     DEFAULT_SCORES,
     check_ks,
@@ -32,9 +33,10 @@ class RetrievalScores(keras.callbacks.Callback):
 
     Args:
         x: The queries, as `model.predict` takes them.
-        y: Their labels.
+        y: Their labels. Leave it out if `x` is a dataset of `(inputs, labels)`, which may then be
+            shuffled. Labels that are given apart, and `exclude`, need a dataset of one order.
         keys: The same for what they search. None searches the queries.
-        key_labels: Their labels.
+        key_labels: Their labels, as for `y`.
         ks: As in `retrieval_scores`.
         metric: The same.
         scores: The same.
@@ -55,7 +57,7 @@ class RetrievalScores(keras.callbacks.Callback):
     def __init__(
         self,
         x: TensorLike,
-        y: TensorLike,
+        y: TensorLike | None = None,
         keys: TensorLike | None = None,
         key_labels: TensorLike | None = None,
         *,
@@ -69,16 +71,17 @@ class RetrievalScores(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         name = type(self).__name__
-        if (keys is None) != (key_labels is None):
-            raise ValueError(f"{name}: one of keys and key_labels is None, but they go together")
+        if keys is None and key_labels is not None:
+            raise ValueError(f"{name}: key_labels is given, but there are no keys")
         if keys is None and key_embedder is not None:
             raise ValueError(
                 f"{name}: key_embedder is given, but there are no keys for it to embed"
             )
-        self.x = x
-        self.y = label_array(name, "y", y)
-        self.keys = keys
-        self.key_labels = key_labels
+        has_exclude = exclude is not None
+        self._queries = Samples(name, ("x", "y"), x, y, has_exclude)
+        self._keys = None
+        if keys is not None:
+            self._keys = Samples(name, ("keys", "key_labels"), keys, key_labels, has_exclude)
         self.ks = check_ks(name, ks)
         self.metric = arguments.choice(name, "metric", metric, SEARCH_METRICS)
         self.scores = check_scores(name, scores)
@@ -91,7 +94,7 @@ class RetrievalScores(keras.callbacks.Callback):
         self._require_key_embedder()
 
     def _require_key_embedder(self) -> None:
-        if self.keys is None or self.embedder is None or self.key_embedder is not None:
+        if self._keys is None or self.embedder is None or self.key_embedder is not None:
             return
         heads = [layer for layer in all_layers(self.model) if isinstance(layer, InfoNCE)]
         losses = keras.tree.flatten(self.model.loss)
@@ -113,30 +116,29 @@ class RetrievalScores(keras.callbacks.Callback):
             key_embedder = embedder
         else:
             key_embedder = self.key_embedder
-        queries = self._embed(embedder, self.x)
-        if self.keys is None:
-            keys = None
-        else:
-            keys = self._embed(key_embedder, self.keys)
+        queries, labels = self._embed(embedder, self._queries)
+        keys = key_labels = None
+        if self._keys is not None:
+            keys, key_labels = self._embed(key_embedder, self._keys)
         options = {name: getattr(self, name) for name in ("ks", "metric", "scores", "exclude")}
         progress = self._progress("query")
-        scores = scores_with_progress(
-            queries, self.y, keys, self.key_labels, progress.show, **options
-        )
+        scores = scores_with_progress(queries, labels, keys, key_labels, progress.show, **options)
         if logs is not None:
             logs.update({f"val_{name}": score for name, score in scores.items()})
 
     def _progress(self, unit: str) -> "_Progress":
         return _Progress(unit, (self.params or {}).get("verbose", 0))
 
-    def _embed(self, model: keras.Model, inputs: TensorLike) -> TensorLike:
-        embeddings = model.predict(inputs, self.batch_size, 0, callbacks=[self._progress("batch")])
+    def _embed(self, model: keras.Model, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        embeddings, labels = samples.embedded(
+            model, batch_size=self.batch_size, verbose=0, callbacks=[self._progress("batch")]
+        )
         if getattr(embeddings, "ndim", None) != 2:
             raise ValueError(
                 f"{type(self).__name__}: the model must give one tensor of shape (batch, "
                 "features); pass the model that does as `embedder`"
             )
-        return embeddings
+        return embeddings, labels
 
 
 class _Progress(keras.callbacks.Callback):

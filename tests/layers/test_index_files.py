@@ -19,7 +19,7 @@ def write(index, path, **options):
 
 
 def read(index, path):
-    tf.train.Checkpoint(index=index).read(str(path)).assert_consumed()
+    tf.train.Checkpoint(index=index).read(str(path)).assert_nontrivial_match().assert_consumed()
     return index
 
 
@@ -60,9 +60,60 @@ def test_other_ways_to_write_a_checkpoint(way, tmp_path):
         index.remove([removed])
         save()
         checkpoint.sync()
-        copy = NearestNeighbors(3)
-        tf.train.Checkpoint(index=copy).read(path).expect_partial()
-        assert state(copy) == state(index)
+        assert state(read_partly(path)) == state(index)
+
+
+SHARDS = tf.train.experimental.MaxShardSizePolicy(2000)
+
+
+@pytest.mark.parametrize("way", ["eager", "traced", "asynchronous"])
+def test_a_checkpoint_in_shards(way, tmp_path):
+    """An index without attributes has the most entries that are empty."""
+    index, path = NearestNeighbors(3), str(tmp_path / "index")
+    index.add(KEYS[:100])
+    checkpoint = tf.train.Checkpoint(index=index)
+    options = tf.train.CheckpointOptions(
+        enable_async=way == "asynchronous", experimental_sharding_callback=SHARDS
+    )
+
+    def save():
+        return checkpoint.write(path, options)
+
+    (tf.function(save) if way == "traced" else save)()
+    checkpoint.sync()
+    # Only eagerly are the shapes known, which a policy needs to split the keys.
+    assert way == "traced" or len(list(tmp_path.glob("index.data*"))) > 5
+    assert state(read_partly(path)) == state(index)
+
+
+def read_partly(path):
+    tf.train.Checkpoint(index=(index := NearestNeighbors(3))).read(path).expect_partial()
+    return index
+
+
+def test_a_saved_model_in_shards(tmp_path):
+    index, where = filled(rows=100), [tf_normops.ANY, 0]
+    options = tf.saved_model.SaveOptions(experimental_sharding_callback=SHARDS)
+    tf.saved_model.save(Service(index), tmp_path, options=options)
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_array_equal(loaded.serve(QUERIES, where), index(QUERIES, where=where)[1])
+
+
+def test_an_export_is_a_layer_of_another_model(tmp_path, form):
+    model = model_of(filled(rows=100))
+    model.export(tmp_path, verbose=False)
+    queries = keras.Input((32,))
+    outer = keras.Model(queries, keras.layers.TFSMLayer(str(tmp_path))(queries))
+    np.testing.assert_array_equal(outer.predict(QUERIES, verbose=0)[1], model(QUERIES)[1])
+
+
+def test_a_failed_export_leaves_nothing_for_the_next_save(tmp_path):
+    index = filled(rows=8)
+    (tmp_path / "variables").write_text("a file, where the export needs a folder")
+    with pytest.raises(tf.errors.OpError):
+        model_of(index).export(tmp_path, verbose=False)
+    index.remove([0])
+    assert state(read(NearestNeighbors(3), write(index, tmp_path / "index"))) == state(index)
 
 
 class Service(tf.Module):

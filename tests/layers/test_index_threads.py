@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from processes import run_forked
+from processes import run_forked, run_python
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import tf_normops
@@ -135,6 +135,70 @@ def test_a_search_sees_one_version(way, capacity):
         assert generations == sorted(generations) and len(set(generations)) > 1
 
 
+@pytest.mark.parametrize("capacity", [None, 220])
+@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize("device", ["CPU", "GPU"])
+def test_one_function_inside_xla_and_outside(device, compiled_first, capacity):
+    index = new_index(capacity)
+    index.add(np.ones((200, 32)), np.full(200, 999), np.ones((200, 1), int))  # which makes room
+    plain = tf.function(lambda x: index(x, where=WHERE))
+    ways = [plain, tf.function(lambda x: plain(x), jit_compile=True)]
+
+    def search_both_ways():
+        with tf_normops.for_device(device):
+            return [way(QUERY) for way in ways[:: -1 if compiled_first else 1]]
+
+    search_both_ways()
+    assert plain.experimental_get_tracing_count() == 2
+    index.remove([999])
+    (results,) = beside_changes(index, search_both_ways, 10, readers=1)
+    assert len({generation_of(result) for both in results for result in both}) > 1
+
+
+def test_xla_refuses_a_concrete_function_that_was_traced_without_it(form):
+    index = new_index()
+    search = traced(index)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="index_was_traced_without_XLA"):
+        tf.function(search, jit_compile=True)()
+
+
+@pytest.mark.kernels
+def test_xla_takes_a_loaded_function_since_no_thread_changes_its_keys(tmp_path):
+    model_of(new_index()).export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(tmp_path)
+    assert generation_of(tf.function(loaded.serve, jit_compile=True)([QUERY, WHERE])) == 1
+
+
+@pytest.mark.kernels
+def test_a_compiled_search_that_runs_uncompiled_is_right_or_refused():
+    index = new_index(220)
+    search = tf.function(lambda x: index(x, where=WHERE), jit_compile=True)
+    mapped = tf.function(lambda: tf.vectorized_map(search, QUERY[None]))
+
+    def read():
+        try:
+            return generation_of(mapped())
+        except tf.errors.InvalidArgumentError as error:
+            assert "has changed during a search" in error.message
+
+    read()
+    (generations,) = beside_changes(index, read, 20, readers=1)
+    assert len(set(generations) - {None}) > 1
+
+
+def test_an_index_grows_under_auto_clustering():
+    run_python(
+        """
+        from test_index_threads import *
+
+        index = new_index()
+        for results in beside_changes(index, traced(index), 8, readers=2):
+            assert len({generation_of(result) for result in results}) > 1
+        """,
+        TF_XLA_FLAGS="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit --tf_xla_min_cluster_size=2",
+    )
+
+
 def test_an_index_without_a_capacity_changes_within_its_room_beside_xla():
     index = new_index()
     index.add(np.ones((200, 32)), np.full(200, 999), np.ones((200, 1), int))
@@ -176,7 +240,7 @@ def test_readers_that_wait_do_not_starve_the_commit():
     )
 
 
-@pytest.mark.parametrize("kind", ["checkpoint", "Keras file", "frozen function"])
+@pytest.mark.parametrize("kind", ["checkpoint", "Keras file", "frozen function", "export"])
 def test_a_save_holds_one_version(kind, tmp_path):
     index, numbers = new_index(), itertools.count()
     model = model_of(index)
@@ -194,8 +258,13 @@ def test_a_save_holds_one_version(kind, tmp_path):
         frozen = convert_variables_to_constants_v2(concrete)
         return lambda: sorted(frozen(), key=lambda part: part.dtype.is_integer)
 
+    def export():
+        model.export(path := tmp_path / str(next(numbers)), verbose=False)
+        return lambda: keras.layers.TFSMLayer(str(path))([QUERY, WHERE])
+
     copy = NearestNeighbors(KEYS // 2)
-    save = {"checkpoint": checkpoint, "Keras file": keras_file}.get(kind, frozen_function)
+    saves = {"checkpoint": checkpoint, "Keras file": keras_file, "export": export}
+    save = saves.get(kind, frozen_function)
     (searches,) = beside_changes(index, save, 15 if kind == "checkpoint" else 4, readers=1)
     assert len({generation_of(search()) for search in searches}) > 1
 

@@ -401,3 +401,34 @@ def test_memory_of_filling_growing_and_saving(tmp_path):
         model.save({str(tmp_path / "model.keras")!r})
     """
     assert 1.3 < peak_megabytes(setup, code) / (96 * 4e6 / 2**20) < 2.5
+
+
+@pytest.mark.parametrize("filters", ["none", "shared", "of each"])
+def test_vectorized_map(filters, form):
+    index, queries = filled(rows=200), QUERIES.reshape(3, 2, 32)
+    wheres = ATTRIBUTES[:3]
+
+    def search(example):
+        queries, where = example
+        if filters == "none":
+            return index(queries)
+        if filters == "shared":
+            return index(queries, where=ATTRIBUTES[:2], exclude=[5, 6])
+        return index(queries, where=where, exclude=where[:, None])
+
+    expected = zip(*map(search, zip(queries, wheres, strict=True)), strict=True)
+    for found, wanted in zip(tf.vectorized_map(search, (queries, wheres)), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_vectorized_map_is_one_search_by_the_kernel(jit_compile):
+    index, signature = filled(rows=200), [tf.TensorSpec([None, None, 32])]
+    mapped = tf.function(
+        lambda x: tf.vectorized_map(index, x)[1], signature, jit_compile=jit_compile
+    )
+    np.testing.assert_array_equal(
+        tf.reshape(mapped(QUERIES.reshape(3, 2, 32)), [6, 3]), index(QUERIES)[1]
+    )
+    assert "TopK" not in str(mapped.get_concrete_function().graph.as_graph_def())

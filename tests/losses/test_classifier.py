@@ -1,10 +1,13 @@
 """layers.ClassCenters with ArcFaceLoss and CosFaceLoss, and what the older heads refuse."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import with_gradients
+from harness import eagerly, with_gradients
 from op_table import custom_ops
 from reference import normal
 
@@ -27,12 +30,14 @@ def test_values_and_gradients_are_those_of_the_function(cls, function, is_direct
     head.build(X.shape)
 
     def by_class(x):
-        return cls(8.0, reduction=None)(y_true, head(x) if is_direct else head(x) + 0, WEIGHTS)
+        return cls(8.0, reduction=None)(y_true, head(x), WEIGHTS)
 
     def by_function(x):
         return function(LABELS, x, head.centers.value, 8.0) * WEIGHTS
 
-    results = (with_gradients(f, [tf.constant(X)], None) for f in (by_class, by_function))
+    # Only in a trace does the loss run on the points behind the cosines.
+    run = tf.function if is_direct else eagerly
+    results = (with_gradients(f, [tf.constant(X)], None, run) for f in (by_class, by_function))
     for found, expected in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
 
@@ -52,6 +57,39 @@ def test_it_reduces_as_keras_does(reduction, weights, masked):
         for cls in (losses.CosFaceLoss, ByKeras)
     )
     np.testing.assert_allclose(found, expected, 1e-5)
+
+
+def test_eager_cosines_keep_nothing_alive_and_have_a_gradient():
+    head, x = layers.ClassCenters(3), tf.constant(X)
+    with tf.GradientTape() as tape:
+        cosines = head(x)
+        loss = losses.CosFaceLoss(2.0, 0.0)(LABELS, cosines)
+    expected = (tf.nn.softmax(2 * cosines) - np.eye(3)[LABELS]) * 2 / len(X)
+    np.testing.assert_allclose(tape.gradient(loss, cosines), expected, 1e-5)
+    embeddings = weakref.ref(x)
+    del x, tape
+    gc.collect()
+    assert embeddings() is None and not any(map(tf.is_tensor, keras.tree.flatten(vars(cosines))))
+
+
+@pytest.mark.parametrize("run", [eagerly, tf.function])
+def test_no_cosine_passes_one(run, form):
+    centers = np.float32(normal((300, 7), "float32"))
+    head = layers.ClassCenters(300, centers_initializer=lambda shape, dtype: centers)
+    assert np.abs(run(head)(np.vstack([centers, -centers]))).max() == 1
+
+
+@pytest.mark.parametrize("cls", [losses.ArcFaceLoss, losses.CosFaceLoss])
+def test_logits_are_refused(cls):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    model.compile("sgd", cls())
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must hold cosines"):
+        model.fit(X, LABELS, verbose=0)
+    with pytest.raises(ValueError, match=r"must hold cosines.*holds -1\.5"):
+        cls()([0], [[0.5, -1.5]])
+    assert np.isnan(tf.function(cls(), jit_compile=True)(LABELS, model(X)))
+    assert np.isfinite(cls()([0, 1], [[1 + 2**-7, 0], [9, 9]], [1, 0]))
+    assert np.isnan(cls()([0], [[np.nan, 0]]))
 
 
 def test_cosines_of_one_and_absent_samples_have_finite_gradients():

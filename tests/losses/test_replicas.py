@@ -146,6 +146,77 @@ def test_other_losses_of_the_model_stay_each_replicas_own():
     )
 
 
+def test_batches_of_changing_size_and_several_strategies():
+    on_mirrored(
+        """
+        import contextlib, keras, numpy as np
+        from reference import normal
+        from tf_normops import losses
+
+        x, labels = np.float32(normal((22, 3), "float32")), np.arange(22) % 3
+        data = tf.data.Dataset.from_tensor_slices((x, labels))
+
+        def fit(scope, batch_size):
+            keras.utils.set_random_seed(0)
+            with scope:
+                model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+                model.compile("sgd", losses.TripletHardLoss(across_replicas=True))
+            model.fit(x, labels, batch_size, shuffle=False, verbose=0)
+            return model.get_weights()[0]
+
+        def two_losses(points, labels):
+            # Their sums have one size, and nothing orders those of their gradients.
+            sides = [points, tf.sin(points)]
+            return sum(losses.triplet_hard_loss(labels, p, across_replicas=True) for p in sides)
+
+        def step(points, labels):
+            with tf.GradientTape() as tape:
+                tape.watch(points)
+                loss = tf.reduce_sum(tf.function(two_losses, autograph=False)(points, labels))
+            replicas = tf.distribute.get_strategy().num_replicas_in_sync
+            return loss / replicas + tf.reduce_sum((tape.gradient(loss, points) / replicas) ** 2)
+
+        def traced_loop(strategy, batches):
+            def add(total, batch):
+                parts = strategy.experimental_local_results(strategy.run(step, batch))
+                return total + tf.add_n(parts)
+
+            return tf.function(lambda: batches.reduce(tf.constant(0.0), add), autograph=False)
+
+        for batch_size, chosen in [(8, None), (12, None), (6, tf.distribute.ReductionToOneDevice())]:
+            strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], chosen)
+            alone = fit(contextlib.nullcontext(), batch_size)
+            np.testing.assert_allclose(fit(strategy.scope(), batch_size), alone, 1e-5, 1e-6)
+
+            batches = data.batch(batch_size)  # the last one is short
+            loop = traced_loop(strategy, strategy.experimental_distribute_dataset(batches))
+            expected = sum(step(*batch) for batch in batches)
+            np.testing.assert_allclose([loop(), loop()], expected, 1e-5)
+        """
+    )
+
+
+def test_nccl_is_used_only_where_the_strategy_uses_it():
+    on_mirrored(
+        """
+        from tf_normops import losses
+
+        def hints(chosen):
+            strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], chosen)
+            # As it is on GPUs.
+            options = strategy.extended._collective_ops._options
+            options.implementation = tf.distribute.experimental.CommunicationImplementation.NCCL
+            loss = lambda: losses.triplet_hard_loss([0, 0, 1], tf.eye(3), across_replicas=True)
+            graph = tf.function(lambda: strategy.run(loss)).get_concrete_function().graph
+            sums = [op for op in graph.get_operations() if op.type == "CollectiveReduceV2"]
+            return {op.get_attr("communication_hint") for op in sums}
+
+        assert hints(None) == {b"nccl"}
+        assert hints(tf.distribute.HierarchicalCopyAllReduce()) == {b"ring"}
+        """
+    )
+
+
 def test_variables_batches_and_scopes_on_two_replicas(tmp_path):
     on_mirrored(
         f"""

@@ -1,7 +1,9 @@
 """layer_norm, rms_norm and group_norm. tests/cpu has the kernels' regimes."""
 
+import keras
 import numpy as np
 import pytest
+import reference
 import tensorflow as tf
 from harness import check_group_norm, check_layer_norm, check_rms_norm, eagerly, with_gradients
 from op_table import custom_ops
@@ -67,6 +69,67 @@ def test_large_means_constants_and_spikes(device, run):
     with tf_normops.for_device(device):
         check_layer_norm(x, "float32", epsilon=1e-12, run=run)
         check_group_norm(x.reshape(4, 96, 8), "float32", 2, epsilon=1e-12, run=run)
+
+
+@pytest.mark.parametrize("run", [eagerly, compiled])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1, 256, 256, 4), -1), ((1, 4, 128, 128), 1), ((1, 2**16, 4), -1)], ids=str
+)
+def test_one_outlier_anywhere_keeps_the_bound_or_twice_the_error_of_keras(shape, axis, run):
+    """The places are the first, the last, and those where a stock form seeks its pivot."""
+    ones = np.ones(4)
+    theirs = keras.layers.GroupNormalization(2, axis)
+    with tf_normops.for_device("GPU"):
+        forms = [run(lambda x: group_norm(x, 2, axis=axis)), run(theirs)]
+        for background in (np.zeros(shape), normal(shape, "float32"), np.full(shape, 0.1)):
+            for share in (0, 0.29, 0.54, 0.83, 0.999):
+                x = np.float32(background)
+                pixel = [int(length * share) for length in shape]
+                pixel[axis] = slice(None)
+                x[tuple(pixel)] = 255
+                truth = reference.group_norm(x, 2, axis, 1e-3, ones, ones * 0, x)["y"]
+                errors = [np.max(np.abs(form(x) - truth.value) / truth.size) for form in forms]
+                assert errors[0] <= max(truth.tolerance, 2 * errors[1])
+
+
+@every_device
+@pytest.mark.parametrize("run", [eagerly, compiled])
+def test_a_first_value_that_is_an_outlier(device, run):
+    x = normal((3, 2**15), "float32")
+    x[:, 0] = [255, 1e6, -1e12]
+    with tf_normops.for_device(device):
+        check_layer_norm(x, "float32", run=run)
+
+
+@every_device
+@pytest.mark.parametrize("run", [eagerly, compiled])
+@pytest.mark.parametrize(
+    ("size", "dy_size", "epsilon"),
+    [(1e12, 1, 1e-3), (1e17, 1e-12, 1e-3), (1e-6, 1e-32, 1e-12), (1e-14, 1e-28, 0.0)],
+)
+def test_gradients_whose_terms_would_underflow(device, run, size, dy_size, epsilon):
+    x = normal((3, 40, 4), "float32") * size
+    options = {"epsilon": epsilon, "run": run, "dy_size": dy_size}
+    with tf_normops.for_device(device):
+        check_layer_norm(x, "float32", [1], **options)
+        check_rms_norm(x, "float32", [1], **options)
+        check_group_norm(x, "float32", 2, **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("shape", [(3, 64), (2, 64, 40), (9, 8)], ids=str)
+@pytest.mark.parametrize(("size", "dy_size"), [(1e18, 1e25), (1e-14, 1e-28)])
+def test_each_kernel_takes_products_beyond_the_range(shape, size, dy_size):
+    x = normal(shape, "float32") * size
+    check_layer_norm(x, "float32", [1], 0.0, dy_size=dy_size)
+    check_group_norm(x, "float32", 2, 1, 0.0, dy_size=dy_size)
+
+
+@every_function
+def test_the_gradient_of_an_epsilon_that_is_a_tensor(function):
+    x = tf.constant(normal((3, 2, 4), "float64"))
+    traced = tf.function(lambda epsilon: function(x, scale=x[0, 0], epsilon=epsilon))
+    np.testing.assert_allclose(*tf.test.compute_gradient(traced, [np.float64(0.5)], 1e-6), 1e-6)
 
 
 @pytest.mark.kernels

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from harness import peak_megabytes
 from reference import normal
+from replicas import on_mirrored
 
 import tf_normops
 from tf_normops import class_balanced_batches, retrieval_scores
@@ -80,6 +81,93 @@ def test_early_stopping_on_the_callback():
     expected = retrieval_scores(model(X[:30]), LABELS[:30], model(X[30:]), LABELS[30:], ks=(2,))
     for name, score in expected.items():
         assert history[f"val_{name}"] == pytest.approx([score] * 3)
+
+
+def logged(*arguments, **options):
+    """By a model that changes nothing, after each of two epochs."""
+    embedder = keras.Sequential([keras.Input((2,)), keras.layers.Identity()])
+    callback = tf_normops.callbacks.RetrievalScores(*arguments, **options)
+    callback.set_model(embedder)
+    epochs = [{}, {}]
+    for epoch, logs in enumerate(epochs):
+        callback.on_epoch_end(epoch, logs)
+    assert epochs[0] == pytest.approx(epochs[1])
+    return {name.removeprefix("val_"): score for name, score in epochs[0].items()}
+
+
+def dataset(*parts, shuffled=False):
+    samples = tf.data.Dataset.from_tensor_slices(parts if len(parts) > 1 else parts[0])
+    return (samples.shuffle(99) if shuffled else samples).batch(7)
+
+
+class ShufflingBatches(keras.utils.PyDataset):
+    order = np.arange(len(X))
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, batch):
+        return X[self.order[batch::3]], LABELS[self.order[batch::3]]
+
+    def on_epoch_end(self):
+        self.order = np.random.permutation(len(X))
+
+
+def test_a_shuffled_dataset_brings_its_own_labels():
+    expected = pytest.approx(retrieval_scores(X, LABELS))
+    assert logged(dataset(X, LABELS, shuffled=True)) == expected
+    assert logged(dataset(X, LABELS.astype(str), np.ones(len(X)), shuffled=True)) == expected
+    assert logged(ShufflingBatches()) == expected
+    keys = dataset(X[30:], LABELS[30:], shuffled=True)
+    expected = retrieval_scores(X[:30], LABELS[:30], X[30:], LABELS[30:])
+    assert logged(X[:30], LABELS[:30], keys) == pytest.approx(expected)
+
+
+def test_a_dataset_of_one_order_takes_labels_and_exclusions_by_position():
+    assert logged(dataset(X), LABELS) == pytest.approx(retrieval_scores(X, LABELS))
+    expected = retrieval_scores(X, LABELS, exclude=[1, 2])
+    assert logged(dataset(X, LABELS), exclude=[1, 2]) == pytest.approx(expected)
+    augmented = dataset(X, LABELS).map(lambda x, y: (x + tf.random.uniform([], dtype=x.dtype), y))
+    tf_normops.callbacks.RetrievalScores(augmented, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: {"x": dataset(X, LABELS, shuffled=True), "y": LABELS}, "orders.*y goes by"),
+        (lambda: {"x": dataset(X, LABELS * 0, shuffled=True), "y": LABELS}, "orders.*y goes by"),
+        (lambda: {"x": dataset(X, shuffled=True), "y": LABELS}, "orders.*y goes by"),
+        (lambda: {"x": ShufflingBatches(), "y": LABELS}, "orders.*y goes by"),
+        (
+            lambda: {"x": X, "y": LABELS, "keys": ShufflingBatches(), "exclude": [1]},
+            "over keys.*exclude goes by",
+        ),
+        (lambda: {"x": X}, "y is None"),
+        (lambda: {"x": dataset(X)}, "y is None"),
+        (lambda: {"x": X, "y": LABELS, "keys": X}, "key_labels is None"),
+        (lambda: {"x": dataset(X, LABELS).repeat()}, "endless"),
+    ],
+)
+def test_labels_that_could_not_be_matched_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tf_normops.callbacks.RetrievalScores(**arguments())
+
+
+def test_a_dataset_is_scored_once_on_two_replicas():
+    on_mirrored(
+        """
+        import keras, pytest, tf_normops
+        from test_retrieval import LABELS, X, dataset
+
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+            model.compile("sgd", tf_normops.losses.TripletHardLoss())
+        scores = tf_normops.callbacks.RetrievalScores(dataset(X, LABELS, shuffled=True))
+        history = model.fit(X[:16], LABELS[:16], callbacks=[scores], verbose=0).history
+        expected = tf_normops.retrieval_scores(model(X), LABELS)["map_at_r"]
+        assert history["val_map_at_r"] == pytest.approx([expected])
+        """
+    )
 
 
 def test_batches_are_balanced_distinct_and_even():

@@ -82,7 +82,7 @@ def test_each_is_about_as_accurate_as_its_plain_line():
     for name, (ours, _) in CASES.items():
         truth = np.array([ours(x, y) for x, y in zip(X, Y, strict=True)])
         own, plain = (np.abs([r[f"{name} {i}"] for r in results] - truth).max() for i in range(2))
-        if name.endswith("Normalization"):  # Keras's own formula, and so Keras's own error
+        if name.endswith("Normalization"):  # as good as Keras's layer
             assert 0 < own <= 1.1 * plain, name
         else:
             assert 0 < own <= 1.5 * plain and own < 0.05 * np.abs(truth).max(), name
@@ -116,8 +116,7 @@ def test_vectors_along_other_axes_may_be_zero_too(tmp_path, shape, axis):
     stack = [keras.layers.Reshape(shape), layers.L2Normalization(axis), keras.layers.Flatten()]
     model, path = keras.Sequential([keras.Input((16,)), *stack]), str(tmp_path / "model.tflite")
     expected = model(X[:, 0])
-    with tf_normops.portable():
-        model.export(path, "litert", verbose=False, **QUANTIZED)
+    model.export(path, "litert", verbose=False, **QUANTIZED)
     found = [next(iter(result.values()))[0] for result in in_int8({"model_path": path})]
     np.testing.assert_allclose(found, expected, 0, 0.03)
 

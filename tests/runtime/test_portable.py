@@ -59,7 +59,7 @@ def test_identical_keys_tie_under_the_cosine():
     np.testing.assert_array_equal(indices, [range(10)] * 3)
 
 
-def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
+def test_one_function_of_tensorflow_and_one_method_are_all_that_is_replaced():
     run_forked(
         """
         import sys
@@ -67,7 +67,8 @@ def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
 
         def callables():
             modules = [m for name, m in sys.modules.items() if name.startswith("tensorflow.python")]
-            return {(m.__name__, k): v for m in modules for k, v in vars(m).items() if callable(v)}
+            owners = [*modules, type(tf.function(abs))]
+            return {(m.__name__, k): v for m in owners for k, v in vars(m).items() if callable(v)}
 
         def replaced():
             now = callables()
@@ -76,9 +77,8 @@ def test_importing_replaces_nothing_in_tensorflow_until_portable_is_used():
         before = callables()
         import tf_normops
         tf.function(tf_normops.l2_normalize)(tf.ones(2))
-        assert replaced() == []
         with tf_normops.portable():
-            assert replaced() == ["make_function_context"]
+            assert replaced() == ["make_function_context", "_get_concrete_function_garbage_collected"]
         """
     )
 
@@ -126,7 +126,7 @@ def test_the_snippets_of_the_deployment_page(tmp_path, monkeypatch, make_model):
         run_forked(
             "import sys, numpy as np\ndata = np.load('data.npz')\nx = data['x']\n"
             f"{use}np.testing.assert_allclose(y, data['y'], 1e-5)\n"
-            f"assert ('tf_normops' in sys.modules) != {'portable' in export}"
+            f"assert ('tf_normops' in sys.modules) == {'fused' in export}"
         )
 
 

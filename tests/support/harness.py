@@ -95,8 +95,9 @@ def check_cross_channel(
     reference.check_all(results, truths, dtype)
 
 
-def _check_standardization(function, truths_of, x, dtype, weight_shape, weight_count, run):
-    x, dy, wide = stored(x, dtype), normal(x.shape, dtype, 1), compute_dtype(dtype)
+def _check_standardization(function, truths_of, x, dtype, weight_shape, weight_count, run, dy_size):
+    x, wide = stored(x, dtype), compute_dtype(dtype)
+    dy = stored(normal(x.shape, dtype, 1) * dy_size, dtype)
     weights = [normal(weight_shape, wide, 2 + i) for i in range(weight_count)]
     inputs = [tensor(x, dtype), *(tensor(weight, wide) for weight in weights)]
     results = with_gradients(function, inputs, [tensor(dy, dtype)], run)
@@ -104,27 +105,27 @@ def _check_standardization(function, truths_of, x, dtype, weight_shape, weight_c
     reference.check_all(named, truths_of(x, *weights, dy), dtype)
 
 
-def check_layer_norm(x, dtype, axes=(-1,), epsilon=1e-3, run=eagerly):
+def check_layer_norm(x, dtype, axes=(-1,), epsilon=1e-3, run=eagerly, dy_size=1):
     _check_standardization(
         lambda *inputs: tf_normops.layer_norm(*inputs, axes, epsilon),
         lambda x, *more: reference.layer_norm(x, axes, epsilon, *more),
-        *(x, dtype, _sizes(x, axes), 2, run),
+        *(x, dtype, _sizes(x, axes), 2, run, dy_size),
     )
 
 
-def check_rms_norm(x, dtype, axes=(-1,), epsilon=1e-6, run=eagerly):
+def check_rms_norm(x, dtype, axes=(-1,), epsilon=1e-6, run=eagerly, dy_size=1):
     _check_standardization(
         lambda *inputs: tf_normops.rms_norm(*inputs, axes, epsilon),
         lambda x, scale, dy: reference.layer_norm(x, axes, epsilon, scale, None, dy),
-        *(x, dtype, _sizes(x, axes), 1, run),
+        *(x, dtype, _sizes(x, axes), 1, run, dy_size),
     )
 
 
-def check_group_norm(x, dtype, groups, axis=-1, epsilon=1e-3, run=eagerly):
+def check_group_norm(x, dtype, groups, axis=-1, epsilon=1e-3, run=eagerly, dy_size=1):
     _check_standardization(
         lambda x, *weights: tf_normops.group_norm(x, groups, *weights, axis, epsilon),
         lambda x, *more: reference.group_norm(x, groups, axis, epsilon, *more),
-        *(x, dtype, x.shape[axis], 2, run),
+        *(x, dtype, x.shape[axis], 2, run, dy_size),
     )
 
 

@@ -6,6 +6,7 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.standardization import standardization_op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.standardize import standardized
+from tf_normops._stock.vectors import Groups, Vectors
 from tf_normops._tensors import size, with_shape
 from tf_normops._types import TensorLike, Tensors
 
@@ -60,30 +61,29 @@ def _stock(
     groups: int,
     epsilon: float | tf.Tensor,
 ) -> Tensors:
+    values = x
     if x.shape.rank is None:
         shape = tf.shape(x)
-        before = [shape[0], tf.reduce_prod(shape[1:axis])]
-        after = [tf.reduce_prod(shape[axis:][1:])]
+        before = tf.reduce_prod(shape[1:axis])
+        after = tf.reduce_prod(shape[axis:][1:])
+        values = tf.reshape(x, [shape[0], before, shape[axis], after])
+        axis = 2
+    rank = values.shape.rank
+    axis %= rank
+    channels = size(values, axis)
+    group_shape = [channels, 1] if groups == -1 else [groups, channels // groups]
+    if rank == 2:  # where a group is a run of adjacent values
+        values = tf.reshape(values, [size(values), *group_shape])
+        vectors = Vectors([2])
+        weight_shape = group_shape
     else:
-        axis %= x.shape.rank
-        before = [size(x, i) for i in range(axis)]
-        after = [size(x, i) for i in range(axis + 1, x.shape.rank)]
-    channels = size(x, axis)
-    if groups == -1:
-        group_shape = [channels, 1]
-    else:
-        group_shape = [groups, channels // groups]
-
-    def in_groups(weight: tf.Tensor | None) -> tf.Tensor | None:
-        if weight is None:
-            return None
-        return tf.reshape(weight, group_shape + [1] * len(after))
-
-    grouped = tf.reshape(x, before + group_shape + after)
-    axes = [i for i in range(1, grouped.shape.rank) if i != len(before)]
-    weights = in_groups(scale), in_groups(offset)
-    y = standardized(grouped, *weights, axes, epsilon, scale_spans_axes=False)
-    return [with_shape(tf.reshape(y, tf.shape(x)), x.shape)]
+        vectors = Groups(rank, axis, *group_shape)
+        weight_shape = [channels] + [1] * (rank - 1 - axis)
+    scale, offset = (None if w is None else tf.reshape(w, weight_shape) for w in (scale, offset))
+    y = standardized(values, scale, offset, vectors, epsilon)
+    if values is not x:
+        y = tf.reshape(y, tf.shape(x))
+    return [with_shape(y, x.shape)]
 
 
 GROUP_NORM = standardization_op("GroupNorm", ("axis", "groups", "epsilon"), _stock, True)

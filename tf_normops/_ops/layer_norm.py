@@ -10,6 +10,7 @@ from tf_normops._ops.standardization import standardization_op
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
 from tf_normops._stock.standardize import rms_normalized, standardized
+from tf_normops._stock.vectors import Vectors
 from tf_normops._tensors import size
 from tf_normops._types import TensorLike, Tensors
 
@@ -95,14 +96,15 @@ def _stock_layer_norm(
     epsilon: float | tf.Tensor,
 ) -> Tensors:
     axes = list(range(axis, axis + num_axes))
-    return [standardized(x, _along(axes, x, scale), _along(axes, x, offset), axes, epsilon)]
+    weights = _along(axes, x, scale), _along(axes, x, offset)
+    return [standardized(x, *weights, Vectors(axes), epsilon)]
 
 
 def _stock_rms_norm(
     x: tf.Tensor, scale: tf.Tensor | None, *, axis: int, num_axes: int, epsilon: float | tf.Tensor
 ) -> Tensors:
     axes = list(range(axis, axis + num_axes))
-    return [rms_normalized(x, _along(axes, x, scale), axes, epsilon)]
+    return [rms_normalized(x, _along(axes, x, scale), Vectors(axes), epsilon)]
 
 
 def _along(axes: list[int], x: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor | None:

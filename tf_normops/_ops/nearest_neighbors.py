@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search import Columns, eager_parts, search, stock_search
+from tf_normops._ops.search import Columns, eager_parts, query_rows, search, stock_search
 from tf_normops._ops.search_gradient import search_gradient
 from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.op import Op
@@ -129,4 +129,5 @@ _NEIGHBORS = Op(
         {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
     ),
     depends_on_target=True,
+    batched_rows=query_rows,
 )

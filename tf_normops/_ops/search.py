@@ -13,17 +13,20 @@ from tf_normops import _arguments as arguments
 from tf_normops._ops.search_gradient import search_gradient
 from tf_normops._runtime import library
 from tf_normops._runtime.op import Kernel, Op
-from tf_normops._runtime.private_api import unconverted
-from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.private_api import tracing_for_a_file, unconverted
+from tf_normops._runtime.scopes import current_scope, is_export
 from tf_normops._runtime.targets import Target
 from tf_normops._stock.filters import KeyMetadata, Queries
 from tf_normops._stock.metrics import between_rows
+from tf_normops._stock.rounding import unless_keys_are_rounded
 from tf_normops._stock.search import ShortlistSearch
 from tf_normops._tensors import COMPUTE_DTYPES, HOST, ceil_div, int64, size, take_rows, with_shape
 from tf_normops._types import Column, Size, Tensors
 
 # About as many multiplications as the kernels, which are for Linux only, make in a second.
 _WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
+# The inputs that may have a row for each query.
+_OF_EACH_QUERY = ("queries", "exclude", "spans", "where")
 
 
 class Columns(NamedTuple):
@@ -79,7 +82,7 @@ class SearchInputs(NamedTuple):
     def of_queries(self, rows: slice) -> "SearchInputs":
         """The eager inputs for some queries. One that all queries share stays whole."""
         parts = {}
-        for name in ("queries", "exclude", "spans", "where"):
+        for name in _OF_EACH_QUERY:
             given = getattr(self, name)
             if given is not None and len(given) == len(self.queries):
                 parts[name] = given[rows]
@@ -247,11 +250,13 @@ def stock_search(
         asked, keys, metadata, ragged, squares, k, metric, distinct_ids, target
     )
     indices = searcher.indices()
+    if is_export() or tracing_for_a_file():
+        indices = unless_keys_are_rounded(indices, keys)
 
     # The keys that were found are measured again, this time with a gradient.
     filled = indices >= 0
     found = take_rows(keys, tf.maximum(indices, 0))
-    found = tf.where(filled[:, :, None], found, tf.ones([], keys.dtype))
+    found = tf.where(tf.expand_dims(filled, 2), found, tf.ones([], keys.dtype))
     distances = between_rows(queries[:, None], found, metric)
     return tf.where(filled, distances, unfilled_distance(metric)), indices
 
@@ -263,6 +268,22 @@ def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *axes: tf.Tensor, metric: str) -
     return [tf.fill([size(keys), width], tf.constant(255, tf.uint8))]
 
 
+def query_rows(op: tf.Operation, varies: list[bool]) -> list[int] | None:
+    """Under tf.vectorized_map, examples that search the same keys are just more queries."""
+    names = SearchInputs._fields
+    varied = {name for name, is_varied in zip(names, varies, strict=False) if is_varied}
+    if op.get_attr("exclude_self") or not varied <= {"queries", "exclude", "where"}:
+        return None
+    chosen = []
+    for i, (name, given) in enumerate(zip(names, op.inputs, strict=False)):
+        is_shared = name not in _OF_EACH_QUERY or given.shape[:1] in ([0], [1])
+        if name == "queries" or name in varied or not is_shared:
+            chosen.append(i)
+    if any(op.inputs[i].shape.rank != 2 for i in chosen):
+        return None
+    return chosen
+
+
 SEARCH = Op(
     "SearchV2",
     ("exclude_self", "distinct_ids", "metric"),
@@ -270,6 +291,7 @@ SEARCH = Op(
     search_gradient,
     call_kernel=_call_kernel,
     depends_on_target=True,
+    batched_rows=query_rows,
 )
 ENCODE_KEYS = Op(
     "EncodeKeys",

@@ -20,10 +20,11 @@ from tf_normops._retrieval.key_store import History, KeyStore
 from tf_normops._retrieval.table import rows_for
 from tf_normops._runtime.private_api import array_view
 from tf_normops._runtime.trackables import Entries, SavedByOwner
-from tf_normops._tensors import COMPUTE_DTYPES, HOST
+from tf_normops._tensors import HOST
 
 _PREFIX = "table_"
 _OLD_PREFIX = "_"
+COUNT = "_count"
 # It is empty, and is stored as "_count". A loaded SavedModel then refuses a checkpoint of the other
 # format by its shape, and would otherwise take nothing from it without a word.
 _FORMAT_MARK = "index_of_tf_normops_0.4_or_later"
@@ -57,7 +58,8 @@ class SavedEntries:
         variables = {"version": store.version, **store.variables._asdict()}
         variables |= {name: stand_in(name, []) for name in ("ever_added", "next_id")}
         self.of_saved_model = {_PREFIX + name: variable for name, variable in variables.items()}
-        self.of_saved_model["_count"] = stand_in(_FORMAT_MARK, [0])
+        self.of_saved_model[COUNT] = stand_in(_FORMAT_MARK, [0])
+        store.saved.sign_of_the_owner = _FORMAT_MARK
         # Codes fit only one metric, and an index makes its own on loading.
         no_codes = stand_in("no_codes", [0, 0], tf.uint8)
         self.of_checkpoint = self.of_saved_model | {_PREFIX + "codes": no_codes}
@@ -73,13 +75,6 @@ def _column_of(entry: str) -> str | None:
 def is_entry(name: str) -> bool:
     """Whether a checkpoint of any version may have it."""
     return _column_of(name) in (*Columns._fields, "count", "version", "ever_added", "next_id")
-
-
-def entry_dtype(name: str, keys_dtype: tf.DType) -> tf.DType:
-    wide = COMPUTE_DTYPES[keys_dtype]
-    dtypes = {"keys": keys_dtype, "squares": wide, "centre": wide}
-    dtypes |= {"codes": tf.uint8, "axes": tf.float32, "sketches": tf.uint8, "valid": tf.bool}
-    return dtypes.get(_column_of(name) or name, tf.int64)
 
 
 def read(entries: Entries) -> tuple[Columns, History]:

@@ -4,8 +4,10 @@ A graph reads its variables one by one, and neither XLA nor an export allows a l
 with a *version*, which is odd while they are being assigned (a sequence lock). A reader that finds
 the same even version before and after has read no mixture. Any other reads again.
 
-XLA needs no version, since it locks all the variables of a program together. It can only see the
-steps of a plain assignment, which are made in the order given, and not those of a compiled one.
+XLA runs a program on the values of one moment, so it would wait for ever at an odd version. It also
+needs the variables to keep their shapes. So it may run only a trace that was made for it, of which
+the writer has been told. From then on, the writer makes each assignment either compiled, which XLA
+sees as one step, or such that every step is a whole state to whoever reads the last variable first.
 """
 
 import functools
@@ -16,34 +18,66 @@ import tensorflow as tf
 from tf_normops._runtime.private_api import (
     call_unchecked,
     foldable_choice,
+    tracing_for_a_file,
     tracing_for_xla,
     unconverted,
 )
 from tf_normops._runtime.scopes import is_export
 from tf_normops._types import Tensors
 
+# XLA's error shows the name of the op that it cannot compile.
+_XLA_REFUSAL = "this_index_was_traced_without_XLA.Compile_a_tf.function_and_not_a_concrete_function"
+
 
 def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Tensors:
     """In a trace. No value is copied, and none changes when its variable is assigned later."""
-
-    def read() -> tuple[Tensors, tf.Tensor]:
-        before = version.read_value()
-        with tf.control_dependencies([before]):
-            values = [variable.read_value() for variable in variables]
-        with tf.control_dependencies(values):
-            after = version.read_value()
-        # The version only rises, so this fails both for an odd one and for two that differ.
-        return values, tf.not_equal(before // 2 * 2, after)
-
-    values, is_torn = read()
+    if tracing_for_a_file():  # whose variables, once loaded, no other thread assigns
+        return [variable.read_value() for variable in variables]
     if tracing_for_xla():
-        return values
-    again, _ = tf.while_loop(lambda _, torn: torn, lambda *_: read(), (values, is_torn))
+        return _read_for_xla(version, variables)
+
+    def read() -> tuple[Tensors, tf.Tensor, tf.Tensor]:
+        # Auto-clustering would hand the variables to XLA, without a word to the writer.
+        with tf.xla.experimental.jit_scope(compile_ops=False):
+            values, before, after = _read_between_versions(version, variables)
+        # The version only rises, so these differ both for an odd one and for one that has changed.
+        return values, before // 2 * 2, after
+
+    def read_again(*_: object) -> tuple[Tensors, tf.Tensor]:
+        values, *versions = read()
+        # They are compared as text because XLA has none, and so refuses this trace.
+        texts = [tf.strings.as_string(number, name=_XLA_REFUSAL) for number in versions]
+        return values, tf.not_equal(*texts)
+
+    values, *versions = read()
+    is_torn = tf.not_equal(*versions)
+    again, _ = tf.while_loop(lambda _, torn: torn, read_again, (values, is_torn))
     if not is_export():
         return list(again)
     # Once an export has frozen the variables, its converter should drop the loop and see constant
     # keys. The choice that lets it do so is a function call, which would slow one query elsewhere.
     return list(foldable_choice(is_torn, again, values))
+
+
+def _read_for_xla(version: tf.Variable, variables: Sequence[tf.Variable]) -> Tensors:
+    """XLA drops the assertion. It is for tf.vectorized_map, which strips a function of XLA."""
+    values, before, after = _read_between_versions(version, variables)
+    message = "An index has changed during a search that was traced for XLA but runs without it"
+    is_whole = tf.raw_ops.Assert(condition=tf.equal(before, after), data=[message])
+    with tf.control_dependencies([is_whole]):
+        return [*values[:-1], tf.identity(values[-1])]
+
+
+def _read_between_versions(
+    version: tf.Variable, variables: Sequence[tf.Variable]
+) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
+    before = version.read_value()
+    with tf.control_dependencies([before]):
+        last = variables[-1].read_value()
+    with tf.control_dependencies([last]):
+        values = [*(variable.read_value() for variable in variables[:-1]), last]
+    with tf.control_dependencies(values):
+        return values, before, version.read_value()
 
 
 def assign_together(
@@ -83,7 +117,11 @@ def _assigner(
         # inputs are awaited first, and one thread then runs the whole chain.
         previous = [new_version, *handles, *values]
         for handle, value in steps:
-            with tf.control_dependencies(previous):
+            # Auto-clustering would copy the values, and refuse those of another shape.
+            with (
+                tf.control_dependencies(previous),
+                tf.xla.experimental.jit_scope(compile_ops=False),
+            ):
                 previous = [tf.raw_ops.AssignVariableOp(resource=handle, value=value)]
 
     handle = tf.TensorSpec(None, tf.resource)

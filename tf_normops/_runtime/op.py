@@ -32,6 +32,7 @@ class Op:
             for export, for higher derivatives, and wherever the kernel cannot run.
         gradient: As for `tf.RegisterGradient`. By default, that of the stock form.
         batched_inputs: How the kernel takes a batch axis. By default the stock form is batched.
+        batched_rows: How it takes the rows of all examples as one matrix instead.
         float_attrs: Those of `attrs` that are floats. The op takes them as text, since TensorFlow
             would round a float attribute to 32 bits.
         gpu_trial: For an op that has a CUDA kernel, the shapes of inputs and the attributes to try
@@ -61,11 +62,12 @@ class Op:
     call_kernel: Callable[..., Tensors] | None = None
     kernel_takes: Callable[..., bool] | None = None
     depends_on_target: bool = False
+    batched_rows: batching.Rule | None = None
 
     def __post_init__(self) -> None:
         OPS[self._type] = self
         tf.RegisterGradient(self._type)(self._differentiate)
-        batching.register(self._type, self.batched_inputs, self.stock_form_of)
+        batching.register(self._type, self.batched_inputs, self.batched_rows, self.stock_form_of)
 
     @property
     def _type(self) -> str:

@@ -1,25 +1,21 @@
 """Small uses of what is private in TensorFlow and Keras. Many only save an eager call some time."""
 
-import contextlib
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.autograph.impl.api import autograph_artifact
-from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import OptionalXlaContext
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import cond_v2, control_flow_util
+from tensorflow.python.saved_model.save_context import in_save_context
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_LITERT_MODULES = ("tensorflow.lite.python.lite", "keras.src.export.litert")
-_RUNS = ("fit", "evaluate", "train_on_batch", "test_on_batch", "train_step", "test_step")
-_LAYER_MODULE = keras.Layer.__module__
 _FLOAT_DTYPES = {
     dtype.as_datatype_enum: dtype for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 }
@@ -40,93 +36,24 @@ def with_gradient(
     In a trace, forward mode would take that decorator's word that they are constants. So it is told
     of the gradient directly.
     """
-    attach = tf.custom_gradient(unconverted(lambda *_: (list(outputs), unconverted(gradient))))
+    is_for_xla = tracing_for_xla()
+
+    @unconverted
+    def backward(*upstream: tf.Tensor) -> Any:
+        # The gradient of a compiled function is compiled too, but may be traced outside of it.
+        with OptionalXlaContext(is_for_xla):
+            return gradient(*upstream)
+
+    attach = tf.custom_gradient(unconverted(lambda *_: (list(outputs), backward)))
     with unrecorded():
         results = list(attach(*inputs))
-    record.record_operation("CustomGradient", results, list(inputs), gradient)
+    record.record_operation("CustomGradient", results, list(inputs), backward)
     return results
-
-
-def called_from(function_name: str) -> bool:
-    """Whether a function of this name is on the stack, for where a framework has no hook."""
-    return any(frame.f_code.co_name == function_name for frame, _ in traceback.walk_stack(None))
-
-
-def is_being_quantized() -> bool:
-    """Whether this trace is for a LiteRT converter that has calibration data."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") in _LITERT_MODULES:
-            owner = frame.f_locals.get("self")
-            # Keras's exporter keeps the converter's options until it has traced the model.
-            options = getattr(owner, "kwargs", None) or getattr(owner, "__dict__", {})
-            if options.get("representative_dataset"):
-                return True
-    return False
-
-
-class KerasRun(NamedTuple):
-    model: keras.Model
-    has_weights: bool
-    metrics: list[Any]  # as given to `compile`
-
-
-def keras_run() -> KerasRun | None:
-    """The call of Keras's own `fit`, `evaluate` or one of their steps that is under way, if any."""
-    for frame, _ in traceback.walk_stack(None):
-        in_trainer = frame.f_globals.get("__name__") == "keras.src.backend.tensorflow.trainer"
-        if in_trainer and frame.f_code.co_name in _RUNS:
-            arguments = frame.f_locals
-            model = arguments["self"]
-            compiled = model._compile_metrics
-            if compiled:
-                metrics = [compiled._user_metrics, compiled._user_weighted_metrics]
-            else:
-                metrics = []
-            weights = [arguments.get(name) for name in ("sample_weight", "class_weight")]
-            has_weights = any(weight is not None for weight in weights)
-            return KerasRun(model, has_weights, keras.tree.flatten(metrics))
-    return None
-
-
-def enclosing_layers_inputs() -> Iterator[tf.Tensor]:
-    """The inputs of each layer and model that is being called, after Keras has cast them."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "__call__" and frame.f_globals.get("__name__") == _LAYER_MODULE:
-            inputs = keras.tree.flatten([frame.f_locals["args"], frame.f_locals["kwargs"]])
-            yield from (item for item in inputs if isinstance(item, tf.Tensor))
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer, and those inside it at any depth."""
     return list(layer._flatten_layers())
-
-
-@contextlib.contextmanager
-def keeping_added_losses() -> Iterator[None]:
-    """Afterwards, the Keras layers that this thread's callers name have the losses they had."""
-    named = [
-        value
-        for frame, _ in traceback.walk_stack(None)
-        for value in [*frame.f_locals.values(), *frame.f_globals.values()]
-        if issubclass(type(value), keras.Layer)
-    ]
-    kept = [(layer, list(layer._losses)) for root in named for layer in all_layers(root)]
-    yield
-    for layer, losses in kept:
-        layer._losses[:] = losses
-
-
-def collective_sum() -> Callable[[tf.Tensor], tf.Tensor] | None:
-    """In a replica's trace, a sum over all replicas by a collective op, if there are such."""
-    if tf.executing_eagerly():  # the replicas then take turns, and the first would wait for ever
-        return None
-    extended = tf.distribute.get_strategy().extended
-    for name in ("_cross_device_ops", "_collective_ops"):
-        if isinstance(collectives := getattr(extended, name, None), CollectiveAllReduce):
-            replica = tf.distribute.get_replica_context()._replica_id
-            launcher = collectives._launchers[extended._get_local_replica_id(replica)]
-            return lambda tensor: launcher.all_reduce(tensor)
-    return None
 
 
 def is_local(device: str) -> bool:
@@ -228,6 +155,11 @@ def tracing_for_xla() -> bool:
     return not tf.executing_eagerly() and bool(
         control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
     )
+
+
+def tracing_for_a_file() -> bool:
+    """Whether this trace is for a SavedModel. TensorFlow runs no such trace in this process."""
+    return not tf.executing_eagerly() and bool(in_save_context())
 
 
 def foldable_choice(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime import trace_cache
+from tf_normops._runtime.call_stack import Exporter
 from tf_normops._runtime.private_api import inherited_variable_creators
 from tf_normops._runtime.targets import TARGETS, Target
 
@@ -15,6 +15,7 @@ from tf_normops._runtime.targets import TARGETS, Target
 class Scope(NamedTuple):
     portable: bool = False
     target: Target | None = None
+    exporter: Exporter = Exporter()
 
     def __call__(self, next_creator: Callable[..., Any], **arguments: Any) -> Any:
         """A scope doubles as a variable creator that changes nothing.
@@ -25,7 +26,7 @@ class Scope(NamedTuple):
         return next_creator(**arguments)
 
 
-_NO_SCOPE = Scope()
+NO_SCOPE = Scope()
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
@@ -36,7 +37,7 @@ def current_scope() -> Scope:
     for creator in reversed(inherited_variable_creators()):
         if isinstance(creator, Scope):
             return creator
-    return _NO_SCOPE
+    return NO_SCOPE
 
 
 def is_export() -> bool:
@@ -44,14 +45,8 @@ def is_export() -> bool:
     return current_scope().portable and not tf.executing_eagerly()
 
 
-def _trace_key() -> Scope | None:
-    scope = current_scope()
-    return None if scope is _NO_SCOPE else scope
-
-
 @contextlib.contextmanager
 def _changed_scope(**changes: Any) -> Iterator[None]:
-    trace_cache.keep_traces_apart_by(_trace_key)
     scope = current_scope()._replace(**changes)
     token = _scope.set(scope)
     try:
@@ -65,8 +60,9 @@ def _changed_scope(**changes: Any) -> Iterator[None]:
 def portable() -> Iterator[None]:
     """Inside it everything traces to stock TensorFlow ops, in this thread and on its replicas.
 
-    Use it around an export for a runtime that lacks this package. A `tf.function` that was traced
-    before is traced again, and its earlier trace is used again afterwards.
+    Use it around the export of a SavedModel for a server that lacks this package. An export to
+    ONNX, LiteRT or OpenVINO is portable by itself. A `tf.function` that was traced before is traced
+    again, and its earlier trace is used again afterwards.
 
     >>> normalize = tf.function(tf_normops.l2_normalize)
     >>> with tf_normops.portable():
@@ -104,3 +100,8 @@ def for_device(device: str) -> Iterator[None]:
 def for_target(target: Target) -> contextlib.AbstractContextManager[None]:
     """`for_device` with any record, such as one whose limits are low enough for a small test."""
     return _changed_scope(target=target)
+
+
+def for_exporter(exporter: Exporter) -> contextlib.AbstractContextManager[None]:
+    """`portable`, with what the exporter will do to the graph."""
+    return _changed_scope(portable=True, exporter=exporter)

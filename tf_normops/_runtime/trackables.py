@@ -14,7 +14,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 
-from tf_normops._runtime.private_api import array_view, called_from, unconverted
+from tf_normops._runtime.private_api import array_view, unconverted
 from tf_normops._tensors import HOST
 
 Entries = dict[str, tf.Tensor]
@@ -22,7 +22,10 @@ Entries = dict[str, tf.Tensor]
 
 class _SaveUnderWay(threading.local):
     def __init__(self) -> None:
-        self.announced: list[str] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.announced: set[str] = set()
         self.values: Entries = {}
 
 
@@ -34,19 +37,33 @@ class SavedValues:
 
     def __init__(self, take: Callable[[Collection[str]], Entries]) -> None:
         self.dtypes: dict[str, tf.DType] = {}  # of all the variables, in the order of their making
+        # The name of a variable that no trace reads, and that a save so reaches only by the owner.
+        self.sign_of_the_owner: str | None = None
         self._take = take
         self._save = _SaveUnderWay()
 
+    def forget(self) -> None:
+        """Drops whatever an earlier save has left, as one does that fails."""
+        self._save.clear()
+
     def announce(self, name: str) -> None:
-        """A saver announces all its variables before it fetches any."""
-        self._save.announced.append(name)
+        """A saver announces all its variables before it asks for any value or shape."""
+        if name not in self._save.values:
+            self._save.announced.add(name)
+
+    def holds_the_owner(self) -> bool:
+        return self.sign_of_the_owner in self._save.announced
+
+    def peek(self, name: str) -> tf.Tensor:
+        """The value that `fetch` will give."""
+        if self._save.announced:
+            self._begin(sorted(self._save.announced))
+        return self._save.values[name]
 
     def fetch(self, name: str) -> tf.Tensor:
-        if self._save.announced:
-            names = self._save.announced
-            self._save.announced = []
-            self._begin(names)
-        return self._save.values.pop(name)
+        value = self.peek(name)
+        del self._save.values[name]
+        return value
 
     def fetch_unannounced(self, name: str) -> tf.Tensor:
         """For a reader that begins with the first variable."""
@@ -60,13 +77,45 @@ class SavedValues:
             values = self._take(names)
             return [values[name] for name in names]
 
-        self._save.values = {}
+        self.forget()
         if tf.executing_eagerly():
             values = take()
         else:
             with tf.device(HOST):
                 values = tf.py_function(take, [], [self.dtypes[name] for name in names])
         self._save.values = dict(zip(names, values, strict=True))
+
+
+class _Unsplit:
+    """A tensor that a sharding policy takes for a scalar, and so writes as it is.
+
+    MaxShardSizePolicy would leave an empty tensor out of the file, and fail on an unknown shape.
+    """
+
+    shape = tf.TensorShape([])
+
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self._tensor = tensor
+        self.dtype = tensor.dtype
+        self.device = tensor.device
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return self._tensor
+
+
+def _file_entry(variable: tf.Variable, fetch: Callable[[], tf.Tensor]) -> dict[str, Any]:
+    def shardable() -> tf.Tensor | _Unsplit:
+        value = fetch()
+        return value if value.shape.num_elements() else _Unsplit(value)
+
+    return {VARIABLE_VALUE_KEY: LazyTensor(shardable, variable.dtype, variable.device)}
+
+
+class _Copy(ResourceVariable):
+    """What an asynchronous checkpoint writes in place of a `SavedByOwner`."""
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        return _file_entry(self, self.read_value)
 
 
 class SavedByOwner(ResourceVariable):
@@ -81,11 +130,28 @@ class SavedByOwner(ResourceVariable):
         self._entry = name
         saved.dtypes[name] = self.dtype
 
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Every save begins by asking each object for these."""
+        self._saved.forget()
+        return {}
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self._saved.announce(self._entry)
+        return super()._export_to_saved_model_graph(*args, **kwargs)
+
+    def _write_object_proto(self, proto: Any, options: Any) -> None:
+        """The shape stays open only for the sake of the owner's later checkpoints.
+
+        Keras's `export` stores no owner, and its TFSMLayer takes no variable of an open shape.
+        """
+        super()._write_object_proto(proto, options)
+        if not self._saved.holds_the_owner():
+            proto.variable.shape.CopyFrom(self._saved.peek(self._entry).shape.as_proto())
+
     def _serialize_to_tensors(self) -> dict[str, Any]:
         """For checkpoints and SavedModels."""
         self._saved.announce(self._entry)
-        value = LazyTensor(lambda: self._saved.fetch(self._entry), self.dtype, self.device)
-        return {VARIABLE_VALUE_KEY: value}
+        return _file_entry(self, lambda: self._saved.fetch(self._entry))
 
     @unconverted
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
@@ -95,8 +161,7 @@ class SavedByOwner(ResourceVariable):
             if self in object_map:
                 object_map[self].assign(value)
             else:
-                shape = tf.TensorShape(None)
-                object_map[self] = ResourceVariable(value, trainable=False, shape=shape)
+                object_map[self] = _Copy(value, trainable=False, shape=tf.TensorShape(None))
 
     def numpy(self) -> Any:
         """For the converters to ONNX and LiteRT, which freeze a function's variables by this."""
@@ -104,11 +169,11 @@ class SavedByOwner(ResourceVariable):
 
 
 class _Receiver(ResourceVariable):
-    """A stand-in that hands on what a checkpoint holds for it."""
+    """A stand-in that hands on what a checkpoint holds for it, which is of int64."""
 
-    def __init__(self, dtype: tf.DType, receive: Callable[[tf.Tensor], None]) -> None:
+    def __init__(self, receive: Callable[[tf.Tensor], None]) -> None:
         with tf.device(HOST):
-            super().__init__(tf.zeros([0], dtype), trainable=False)
+            super().__init__(tf.zeros([0], tf.int64), trainable=False)
         self._receive = receive
 
     def _restore_from_tensors(self, restored_tensors: Entries) -> Any:
@@ -118,39 +183,22 @@ class _Receiver(ResourceVariable):
         return tf.py_function(self._receive, [value], [])
 
 
-class _Restoration:
-    """TensorFlow looks up all the entries that a checkpoint has, and only then reads them."""
-
-    def __init__(self, number: int, restore: Callable[[Entries], None]) -> None:
-        self.number = number
-        self.receivers: dict[str, _Receiver] = {}
-        self._restore = restore
-        self._entries: Entries = {}
-
-    def receiver(self, name: str, dtype: tf.DType) -> _Receiver:
-        if name not in self.receivers:
-            self.receivers[name] = _Receiver(dtype, lambda value: self._receive(name, value))
-        return self.receivers[name]
-
-    def _receive(self, name: str, value: tf.Tensor) -> None:
-        self._entries[name] = value
-        if len(self._entries) == len(self.receivers):
-            entries = self._entries
-            self._entries = {}
-            self._restore(entries)
-
-
 class HasOwnEntries(AutoTrackable):
-    """An object that is restored at once, even before it has variables, and from any format."""
+    """An object that is restored at once, even before it has variables, and from any format.
 
-    _restoration: _Restoration | None = None
+    TensorFlow first looks up all the entries of a checkpoint, and only then reads any. This object
+    owns up to just one, so TensorFlow sets the others aside for variables that may be made later.
+    When that one is read, the object takes the others from there.
+    """
+
+    _entry_of_every_format: str
 
     def _saved_entries(self, is_checkpoint: bool) -> dict[str, tf.Variable]:
         """What a checkpoint or a SavedModel gets, by name."""
         raise NotImplementedError
 
-    def _entry_dtype(self, name: str) -> tf.DType | None:
-        """None for a name that no checkpoint of this object has ever had."""
+    def _is_entry(self, name: str) -> bool:
+        """Whether any checkpoint of this object has ever had it."""
         raise NotImplementedError
 
     def _restore_entries(self, entries: Entries) -> None:
@@ -159,15 +207,26 @@ class HasOwnEntries(AutoTrackable):
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children: dict[str, Any] = super()._trackable_children(save_type, **kwargs)
-        # This check wants every child to have been restored, and it is the receivers that were.
-        if self._restoration and called_from("assert_existing_objects_matched"):
-            return children | self._restoration.receivers
         return children | self._saved_entries(save_type == "checkpoint")
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        dtype = self._entry_dtype(name)
-        if dtype is None:
+        if name != self._entry_of_every_format:
             return super()._lookup_dependency(name)
-        if self._restoration is None or self._restoration.number != self._update_uid:
-            self._restoration = _Restoration(self._update_uid, self._restore_entries)
-        return self._restoration.receiver(name, dtype)
+        # TensorFlow holds it only weakly, and would take an attribute for one more child.
+        receiver = vars(self)["_receiver"] = _Receiver(self._receive)
+        return receiver
+
+    def _receive(self, value: tf.Tensor) -> None:
+        set_aside = self._deferred_dependencies
+        positions = {name: set_aside.pop(name)[-1] for name in filter(self._is_entry, [*set_aside])}
+        with tf.device(HOST):
+            entries = {name: p.value_tensors()[VARIABLE_VALUE_KEY] for name, p in positions.items()}
+        self._restore_entries(entries | {self._entry_of_every_format: value})
+
+        # A restore's assertions want an object for each entry, and an entry for each variable. An
+        # older format has fewer entries, so the variables are listed under keys of their own.
+        for position in positions.values():
+            position.bind_object(vars(self)["_receiver"])
+        restored = next(iter(positions.values())).checkpoint.object_by_proto_id
+        for name, variable in self._saved_entries(is_checkpoint=True).items():
+            restored[id(self), name] = variable

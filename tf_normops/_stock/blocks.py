@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import tracing_for_xla
+from tf_normops._runtime.scopes import is_export
 from tf_normops._tensors import ceil_div, maximum, size, with_shape
 from tf_normops._types import Size, Tensors
 
@@ -18,6 +19,8 @@ State = TypeVar("State")
 
 def _only_if(needed: tf.Tensor, loop: Callable[[], State], start: State) -> State:
     """ONNX Runtime copies all that a loop reads even if it runs no turn, so it is guarded."""
+    if not is_export() and not tracing_for_xla():  # tf.vectorized_map batches the bare loop best
+        return loop()
     result: State = tf.cond(needed, loop, lambda: start)
     return result
 

@@ -19,7 +19,7 @@ from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import Block, over_blocks
 from tf_normops._stock.bounds import as_many_as, padded_to_max_size
 from tf_normops._tensors import maximum, size, with_shape
-from tf_normops._types import Tensors
+from tf_normops._types import Size, Tensors
 
 # The exponential of a logit up to this size fits float32, and so does a sum of 2^31 of those.
 _LARGEST_WITHOUT_PEAK = 65
@@ -128,9 +128,7 @@ class _InBlocks:
         self._dtype = pairs.x.dtype
         self._matmul_dtype = spec.matmul_dtype or self._dtype
         self._needs_peaks = spec.largest_logit > _LARGEST_WITHOUT_PEAK
-        # A block may have more logits than the target asks for where y itself is larger than that.
-        rows_in_budget = target.block_logits // maximum(size(pairs.y), 1)
-        self._block_rows = maximum(rows_in_budget, maximum(size(pairs.y, 1), 1))
+        self._block_logits = target.block_logits
         with unrecorded():
             sums = self._sums()
         # Each is for the rows, and then for the columns if there is a row mask.
@@ -145,6 +143,12 @@ class _InBlocks:
         if pairs.row_mask is not None:
             return logs
         return [*logs, tf.zeros([0], self._dtype)]
+
+    def _block_rows(self) -> Size:
+        """It is not kept: a gradient that XLA compiles apart must work its own sizes out."""
+        y = self._pairs.y
+        # A block may have more logits than the target asks for where y itself is larger than that.
+        return maximum(self._block_logits // maximum(size(y), 1), maximum(size(y, 1), 1))
 
     def _operands(self) -> Tensors:
         x, y, bias = self._pairs[:3]
@@ -175,7 +179,7 @@ class _InBlocks:
                 columns = _merged(columns, self._peak_and_total(self._in_columns(logits, block), 0))
             return self._peak_and_total(logits + pairs.bias, 1), columns
 
-        rows, columns = over_blocks(step, size(x), self._block_rows)
+        rows, columns = over_blocks(step, size(x), self._block_rows())
         return [*(with_shape(part, x.shape[:1]) for part in rows), *columns]
 
     def _gradient(self, *upstream: tf.Tensor) -> Tensors:
@@ -208,7 +212,7 @@ class _InBlocks:
                 sums = [old + new for old, new in zip(before, sums, strict=True)]
             return [tf.cast(dx, self._dtype)], sums
 
-        (dx,), sums = over_blocks(step, size(x), self._block_rows, differentiable=True)
+        (dx,), sums = over_blocks(step, size(x), self._block_rows(), differentiable=True)
         gradients = [with_shape(dx, x.shape), *sums]
         if unit is None:
             return gradients

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import is_being_quantized
-from tf_normops._runtime.scopes import is_export
+from tf_normops._runtime.scopes import current_scope, is_export
 from tf_normops._tensors import in_compute_type, size
 from tf_normops._types import Axes
 
@@ -48,7 +47,7 @@ def _plain_line(x: tf.Tensor, axes: Axes, epsilon: float, mode: str) -> tuple[tf
     )
     if fits_builtin:
         unit = _for_the_builtin(x, floor, mode)
-    elif rank and not tf.is_tensor(axes) and is_being_quantized():
+    elif rank and not tf.is_tensor(axes) and current_scope().exporter.calibrates:
         unit = _on_rows(x, axes, lambda rows: _for_the_builtin(rows, floor, mode))
     else:
         unit = x * tf.math.rsqrt(square)

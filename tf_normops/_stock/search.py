@@ -157,6 +157,10 @@ class ShortlistSearch:
             size(queries.points),
             self._block_queries(),
         )
+        # tf.vectorized_map must know these shapes, to batch the loops below.
+        static_k = self._k if isinstance(self._k, int) else None
+        found = with_shape(found, [queries.points.shape[0], static_k])
+        certain = with_shape(certain, queries.points.shape[:1])
         if self._distinct is not None:
             rows = minimum(size(queries.points), _DEEP_QUERIES)
             found, certain = _search_again(self._deeper_search(), rows, queries, found, certain)
@@ -165,7 +169,6 @@ class ShortlistSearch:
             rows = minimum(size(queries.points), max_rows)
             found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
         found, _ = _search_again(self._by_differences, 1, queries, found, certain)
-        static_k = self._k if isinstance(self._k, int) else None
         return with_shape(as_many_as(found, given.points), [given.points.shape[0], static_k])
 
     def _block_queries(self) -> Size:

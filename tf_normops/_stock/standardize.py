@@ -1,63 +1,112 @@
 """Layer, RMS and group normalisation in stock ops. The weights broadcast against x."""
 
+import functools
 import math
 
 import numpy as np
 import tensorflow as tf
 
+from tf_normops._runtime.private_api import with_gradient
 from tf_normops._runtime.scopes import is_export
-from tf_normops._tensors import in_compute_type, maximum, size
+from tf_normops._stock.vectors import Vectors, scaled
+from tf_normops._tensors import in_compute_type
+from tf_normops._types import Tensors
 
 
 def standardized(
     x: tf.Tensor,
     scale: tf.Tensor | None,
     offset: tf.Tensor | None,
-    axes: list[int],
+    vectors: Vectors,
     epsilon: float | tf.Tensor,
-    scale_spans_axes: bool = True,
 ) -> tf.Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`
-
-    A scale that does not span the axes is first multiplied into the inverse, which saves a pass.
-    """
+    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`"""
     values = in_compute_type(x)
-    if _takes_keras_formula(values, epsilon):
-        mean = tf.reduce_mean(values, axes, keepdims=True)
-        variance = tf.reduce_mean(tf.math.squared_difference(values, mean), axes, keepdims=True)
-        inverse = tf.math.rsqrt(variance + epsilon)
-        y = (values - mean) * _scaled(inverse, scale)
+    # About a pivot, a large mean costs the sum no digits, and a constant vector is exactly its mean.
+    pivot = _pivot(x, vectors)
+    if _takes_plain_ops(values, epsilon):
+        centered = values - (pivot + vectors.reduced(values - pivot, tf.reduce_mean))
+        inverse_root = functools.partial(_plain_inverse_root, epsilon=epsilon)
+        y = centered * vectors.factors(tf.square(centered), inverse_root, scale)
     else:
-        # About one of the values, a large mean costs no digits, and a constant vector is exactly 0.
-        # It is taken from x itself, or XLA would store a widened copy of x to slice it from.
-        pivot = in_compute_type(tf.stop_gradient(_first_along(x, axes)))
-        shifted = values - pivot
-        mean = _mean(shifted, axes)
-        centered = shifted - mean
-        inverse = _inverse_root(_variance(shifted, mean, axes), epsilon)
-        if scale_spans_axes:
-            y = _scaled(centered * inverse, scale)
-        else:
-            y = centered * _scaled(inverse, scale)
+        centre = tf.stop_gradient(pivot + vectors.mean(values - pivot))
+        y = _normalized(values, centre, scale, vectors, epsilon)
     if offset is not None:
         y += offset
     return tf.cast(y, x.dtype)
 
 
 def rms_normalized(
-    x: tf.Tensor, scale: tf.Tensor | None, axes: list[int], epsilon: float | tf.Tensor
+    x: tf.Tensor, scale: tf.Tensor | None, vectors: Vectors, epsilon: float | tf.Tensor
 ) -> tf.Tensor:
     """`x / sqrt(mean(x²) + epsilon) * scale`"""
     values = in_compute_type(x)
-    if _takes_keras_formula(values, epsilon):
-        inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(values), axes, keepdims=True) + epsilon)
+    if _takes_plain_ops(values, epsilon):
+        inverse = _plain_inverse_root(vectors.reduced(tf.square(values), tf.reduce_mean), epsilon)
+        y = scaled(values * inverse, scale)
     else:
-        inverse = _inverse_root(_mean(tf.square(values), axes), epsilon)
-    return tf.cast(_scaled(values * inverse, scale), x.dtype)
+        y = _normalized(values, None, scale, vectors, epsilon)
+    return tf.cast(y, x.dtype)
 
 
-def _takes_keras_formula(values: tf.Tensor, epsilon: float | tf.Tensor) -> bool:
-    """An export does, since runtimes have fast ops for it and LiteRT can quantise it."""
+def _normalized(
+    values: tf.Tensor,
+    centre: tf.Tensor | None,
+    scale: tf.Tensor | None,
+    vectors: Vectors,
+    epsilon: float | tf.Tensor,
+) -> tf.Tensor:
+    """About the mean, which is near `centre`; or about 0 if there is no centre.
+
+    TensorFlow's own gradient would pass through `dy * deviation` and `dy / deviation²`, either of
+    which may underflow where the result does not. This one stays near `dy` or the result.
+    """
+    if tf.is_tensor(epsilon):
+        epsilon = tf.cast(epsilon, values.dtype)
+    if centre is None:
+        shifted = centered = values
+        variance = vectors.mean(tf.square(values))
+    else:
+        # The centre is rounded, and lacks more digits if the pivot was far off. So the pass that
+        # takes the variance also takes the rest of the mean. Its operands are swapped so that XLA
+        # does not store `shifted`.
+        shifted = values - centre
+        rest = vectors.mean(shifted)
+        variance = vectors.mean(tf.math.squared_difference(centre, values)) - tf.square(rest)
+        centered = shifted - rest
+    inverse = _inverse_root(variance, epsilon)
+
+    def gradient(dy: tf.Tensor) -> Tensors:
+        dy = tf.convert_to_tensor(dy)
+        count = vectors.count(values)
+        # The inverse is split in two, of which the first keeps the products from underflowing. Its
+        # upper bound will do for that, and lets XLA sum them without waiting for the variance.
+        if _is_floor(epsilon, values.dtype):
+            first = epsilon**-0.5
+            second = inverse / first
+        else:
+            first = inverse
+            second = 1.0
+        products = vectors.within_channels(dy * (shifted * first))
+        residual = scaled(dy, scale)
+        if centre is not None:
+            sums = vectors.within_channels(dy)
+            products -= sums * (rest * first)
+            residual -= vectors.across_channels(scaled(sums, scale)) / count
+        projection = vectors.across_channels(scaled(products, scale)) * second / count
+        gradients = [(residual - centered * (projection * inverse)) * inverse]
+        if scale is not None:
+            gradients.append(_summed_like(products * second, scale))
+        if tf.is_tensor(epsilon):
+            gradients.append(_summed_like(scaled(products, scale) * inverse**2, epsilon) / -2)
+        return gradients
+
+    inputs = [item for item in (values, scale, epsilon) if tf.is_tensor(item)]
+    return with_gradient([centered * scaled(inverse, scale)], inputs, gradient)[0]
+
+
+def _takes_plain_ops(values: tf.Tensor, epsilon: float | tf.Tensor) -> bool:
+    """An export does, since runtimes have fast ones and LiteRT can quantise them."""
     return is_export() and values.dtype == tf.float32 and _is_floor(epsilon, values.dtype)
 
 
@@ -66,41 +115,35 @@ def _is_floor(epsilon: float | tf.Tensor, dtype: tf.DType) -> bool:
     return not tf.is_tensor(epsilon) and bool(epsilon >= np.finfo(dtype.as_numpy_dtype).tiny)
 
 
-def _scaled(values: tf.Tensor, scale: tf.Tensor | None) -> tf.Tensor:
-    if scale is None:
-        return values
-    return values * scale
+def _pivot(x: tf.Tensor, vectors: Vectors) -> tf.Tensor:
+    """The median of three of each vector's values, which no single outlier can be.
 
-
-def _first_along(values: tf.Tensor, axes: list[int]) -> tf.Tensor:
-    """The axes have one sign. They are kept, with a size of 1."""
-    slices = [slice(None)] * (max(axes) + 1 if axes[0] >= 0 else -min(axes))
-    for axis in axes:
-        slices[axis] = slice(1)
-    if axes[0] >= 0:
-        return values[tuple(slices)]
-    return values[(..., *slices)]
-
-
-def _mean(values: tf.Tensor, axes: list[int]) -> tf.Tensor:
-    """Unlike tf.reduce_mean, it gives 0 for no values, and its gradient divides a small tensor."""
-    count = math.prod(tf.cast(size(values, axis), values.dtype) for axis in axes)
-    return tf.reduce_sum(values, axes, keepdims=True) / maximum(count, 1)
-
-
-def _variance(values: tf.Tensor, mean: tf.Tensor, axes: list[int]) -> tf.Tensor:
-    """About a constant mean, which saves the gradient a pass over the values.
-
-    The second term is 0, and so is its gradient. It keeps the higher derivatives right.
+    They are taken from x itself, or XLA would store a widened copy of x to slice them from.
     """
-    constant = tf.stop_gradient(mean)
-    return _mean(tf.square(values - constant), axes) - tf.square(mean - constant)
+    x = tf.stop_gradient(x)
+    a, b, c = (in_compute_type(vectors.probe(x, number)) for number in range(3))
+    # By differences, since LiteRT would give x itself the int8 range of a minimum of its values.
+    b -= a
+    c -= a
+    return a + tf.maximum(tf.minimum(b, c), tf.minimum(tf.maximum(b, c), 0))
+
+
+def _summed_like(terms: tf.Tensor, operand: tf.Tensor) -> tf.Tensor:
+    """The gradient of an operand that was broadcast."""
+    shape = tf.shape(operand)
+    axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(terms))
+    return tf.reshape(tf.reduce_sum(terms, axes), shape)
+
+
+def _plain_inverse_root(square: tf.Tensor, epsilon: float) -> tf.Tensor:
+    square += epsilon
+    if np.float16(min(epsilon, 1)) == 0:  # as it then is in an export with float16 weights
+        square += tf.cast(square <= 0, square.dtype)
+    return tf.math.rsqrt(square)
 
 
 def _inverse_root(square: tf.Tensor, epsilon: float | tf.Tensor) -> tf.Tensor:
     """It is 0 for 0 without an epsilon. For a square that has overflowed it is NaN, and not 0."""
-    if tf.is_tensor(epsilon):
-        epsilon = tf.cast(epsilon, square.dtype)
     square += epsilon
     if _is_floor(epsilon, square.dtype):
         inverse = tf.math.rsqrt(square)

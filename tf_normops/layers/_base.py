@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._runtime.keras2 import called_from_keras2
+from tf_normops._runtime.call_stack import Caller, called_from
 from tf_normops._types import TensorLike
 
 register = keras.saving.register_keras_serializable(package="tf_normops")
@@ -41,7 +41,7 @@ class Layer(keras.layers.Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         symbolic = any(type(x).__module__.startswith("tf_keras.") for x in tf.nest.flatten(args))
-        if symbolic or (self._has_state and called_from_keras2("engine.base_layer")):
+        if symbolic or (self._has_state and called_from(Caller.KERAS_2_LAYER)):
             raise TypeError(
                 f"{type(self).__name__} is a Keras 3 layer, and this is a tf_keras model; call "
                 f"tf_normops.{self._function} in a layer of tf_keras"

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._runtime.private_api import enclosing_layers_inputs, keras_run
+from tf_normops._runtime.call_stack import enclosing_layers_inputs, keras_run
 from tf_normops._tensors import first_rows
 from tf_normops.layers._base import Layer
 from tf_normops.losses._batch import require_exact

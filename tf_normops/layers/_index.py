@@ -11,13 +11,9 @@ from tf_normops._ops.search import Columns, search, unfilled_distance
 from tf_normops._retrieval import index_checkpoint, index_file
 from tf_normops._retrieval.key_store import MAX_KEYS, History, KeyStore
 from tf_normops._retrieval.table import Layout, key_count, pieces
-from tf_normops._runtime.private_api import (
-    called_from,
-    is_being_quantized,
-    tracing_for_xla,
-    unconverted,
-)
-from tf_normops._runtime.scopes import is_export
+from tf_normops._runtime.call_stack import Caller, called_from
+from tf_normops._runtime.private_api import tracing_for_xla, unconverted
+from tf_normops._runtime.scopes import current_scope, is_export
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import size, with_shape
@@ -66,6 +62,7 @@ class NearestNeighbors(HasOwnEntries, Layer):
 
     _function = "nearest_neighbors"
     _has_state = True
+    _entry_of_every_format = index_checkpoint.COUNT
 
     def __init__(
         self,
@@ -247,10 +244,11 @@ class NearestNeighbors(HasOwnEntries, Layer):
         checks = arguments.Checks(name)
         queries = arguments.real_tensor(name, "queries", queries, tf.as_dtype(self.dtype))
         self._build_for(name, "queries", queries.shape)
-        if not tf.executing_eagerly() and is_being_quantized():
+        if current_scope().exporter.rounds_weights:
             raise ValueError(
-                f"{name}: an exact search cannot run in int8. Quantise the embedder alone, and "
-                "export the index as a float model of its own"
+                f"{name}: an exact search cannot run in int8 or on float16 weights, to which the "
+                "converter's optimizations would round the keys. Quantise the embedder alone, and "
+                "export the index as a model of its own, with no optimizations"
             )
         if exclude is not None:
             exclude = arguments.exclusions(checks, exclude, queries)
@@ -333,7 +331,7 @@ class NearestNeighbors(HasOwnEntries, Layer):
     @property
     def weights(self) -> Any:
         # The legacy format saves a layer's weights alone, and has no hook for anything else.
-        if called_from("save_model_to_hdf5"):
+        if called_from(Caller.SAVING_H5):
             raise ValueError(
                 f"{type(self).__name__}: the legacy .h5 format cannot hold the keys of an index; "
                 "save the model as a .keras file"
@@ -356,10 +354,8 @@ class NearestNeighbors(HasOwnEntries, Layer):
             return self._entries.of_checkpoint
         return self._entries.of_saved_model
 
-    def _entry_dtype(self, name: str) -> tf.DType | None:
-        if not index_checkpoint.is_entry(name):
-            return None
-        return index_checkpoint.entry_dtype(name, tf.as_dtype(self.dtype))
+    def _is_entry(self, name: str) -> bool:
+        return index_checkpoint.is_entry(name)
 
     def _restore_entries(self, entries: Entries) -> None:
         part, history = index_checkpoint.read(entries)

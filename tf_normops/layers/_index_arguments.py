@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.search import Columns
-from tf_normops._runtime.private_api import called_from, unconverted
+from tf_normops._runtime.call_stack import Caller, called_from
+from tf_normops._runtime.private_api import unconverted
 from tf_normops._tensors import with_shape
 from tf_normops._types import IdLists, Shape, Size, TensorLike
 
@@ -137,7 +138,7 @@ def _in_a_model(function: str, argument: str, value: Any, queries: keras.KerasTe
             f"{function}: {argument} is a function, which Keras could not save with a model of "
             "keras.Input; pass it inside the call of a layer of your own, or in a tf.function"
         )
-    is_loading = called_from("functional_from_config")
+    is_loading = called_from(Caller.LOADING_A_MODEL)
     if _is_symbolic(value):
         has_a_batch_axis = len(value.shape) == 1 and value.shape[0] in (None, queries.shape[0])
         if has_a_batch_axis and not is_loading:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._runtime.keras2 import called_from_keras2
+from tf_normops._runtime.call_stack import Caller, called_from
 from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops._types import Config, TensorLike
 from tf_normops.losses._batch import sample_weights
@@ -44,7 +44,7 @@ class Loss(keras.losses.Loss):
         return {name: getattr(self, name) for name in self._option_names}
 
     def _refuse_keras2(self) -> None:
-        if called_from_keras2("losses"):
+        if called_from(Caller.KERAS_2_LOSS):
             raise TypeError(
                 f"{type(self).__name__} is a Keras 3 class, to which tf_keras would pass no "
                 f"weights; use the function tf_normops.losses.{type(self)._function.__name__}"

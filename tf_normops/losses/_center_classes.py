@@ -125,8 +125,8 @@ class ArcFaceLoss(_MarginLoss):
     """See `arcface_loss`. It is an ordinary Keras loss, with one value for each sample.
 
     `y_true` holds class numbers or one-hot rows, and `y_pred` each sample's cosine with each class.
-    If those come straight from `tf_normops.layers.ClassCenters`, the loss runs on its embeddings
-    and centres. A traced step then stores no cosines, unless a metric reads them.
+    If those come straight from `tf_normops.layers.ClassCenters`, a traced loss runs on its
+    embeddings and centres. The step then stores no cosines, unless a metric reads them.
 
     >>> model = keras.Sequential([keras.Input((4,)), tf_normops.layers.ClassCenters(4)])
     >>> loss = tf_normops.losses.ArcFaceLoss()

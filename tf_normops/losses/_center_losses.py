@@ -19,6 +19,9 @@ from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, size
 from tf_normops._types import Size, TensorLike
 from tf_normops.losses._batch import blank_absent, require_exact
 
+# A product of unit vectors that was taken in bfloat16 may be three roundings above 1.
+_MAX_COSINE = 1 + 2**-6
+
 
 class MarginRule(NamedTuple):
     """Gives the *shifts*: what the margin adds to each sample's cosine with its own centre."""
@@ -30,17 +33,18 @@ class MarginRule(NamedTuple):
 
 
 def class_cosines(embeddings: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
-    """`(B, C)`. They remember their points, as Keras's softmax remembers its logits."""
+    """`(B, C)`. In a trace they remember their points, so that a loss need not compute them."""
     # With this floor, an export takes the form that runs in int8.
     epsilon = BUILTIN_FLOOR if current_scope().portable else 0.0
     x, y = (l2_normalize(in_compute_type(side), -1, epsilon) for side in (embeddings, centers))
-    cosines = tf.matmul(x, y, transpose_b=True)
-    cosines._tf_normops_points = embeddings, centers
+    cosines = tf.clip_by_value(tf.matmul(x, y, transpose_b=True), -1, 1)
+    if not tf.executing_eagerly():
+        cosines._tf_normops_points = embeddings, centers
     return cosines
 
 
 def points_behind(cosines: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """The embeddings and the centres, if this very tensor came from `class_cosines`."""
+    """The embeddings and the centres, if this very tensor was traced by `class_cosines`."""
     return getattr(cosines, "_tf_normops_points", None)
 
 
@@ -134,6 +138,12 @@ def loss_of_cosines(
     present = None if weights is None else tf.not_equal(weights, 0)
     cosines = blank_absent(in_compute_type(cosines), present)
     labels = _checked_labels(checks, y_true, cosines, size(cosines, 1), present)
+    rule_of_cosines = (
+        "y_pred must hold cosines, as from tf_normops.layers.ClassCenters, and not the logits of a "
+        "Dense layer, but holds"
+    )
+    # A NaN passes, and shows in the loss.
+    checks.require(~(tf.abs(cosines) > _MAX_COSINE), rule_of_cosines, cosines)
     scale = checks.guard(arguments.scalar(function, "scale", scale, cosines.dtype))
     margin = arguments.scalar(function, "margin", margin, cosines.dtype)
 

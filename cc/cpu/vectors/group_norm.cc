@@ -36,7 +36,10 @@ class SumOp : public OpDefaults<T, 0> {
   static constexpr int64_t kChainLength = 16;
 
   SumOp(Inputs<T, kGradient> inputs, Table& table)
-      : inputs_(inputs), pivots_(table.factors()[Table::kPivot]), sums_(table.sums()) {}
+      : inputs_(inputs),
+        pivots_(table.factors()[Table::kPivot]),
+        sums_(table.sums()),
+        gain_(table.gain()) {}
 
   Inputs<T, kGradient> inputs() const { return inputs_; }
   std::array<T*, 0> outputs() const { return {}; }
@@ -54,7 +57,8 @@ class SumOp : public OpDefaults<T, 0> {
     if constexpr (kGradient) {
       const V dy = at.Load(inputs_[1]);
       sums[Table::kSumDy] = hn::Add(dy, sums[Table::kSumDy]);
-      sums[Table::kSumDyD] = hn::MulAdd(dy, d, sums[Table::kSumDyD]);
+      const V gained = hn::Mul(d, hn::Set(Tag<F>(), gain_));
+      sums[Table::kSumDyD] = hn::MulAdd(dy, gained, sums[Table::kSumDyD]);
     }
     return sums;
   }
@@ -69,6 +73,7 @@ class SumOp : public OpDefaults<T, 0> {
   Inputs<T, kGradient> inputs_;
   const F* pivots_;
   Planes<F> sums_;
+  F gain_;
 };
 
 template <class T, bool kGradient>

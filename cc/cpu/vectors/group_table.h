@@ -19,7 +19,7 @@ class GroupTable {
   using F = Compute<T>;
 
  public:
-  // With d = x - pivot. Only the gradient has the last two of each.
+  // With d = x - pivot. Only the gradient has the last two of each. The last sum includes the gain.
   enum Sum { kSumD, kSumDD, kSumDy, kSumDyD, kSumCount };
   //   y = d * slope + intercept
   //   dx = dy * slope + intercept - d * inverse * projection
@@ -33,6 +33,7 @@ class GroupTable {
         stride_(Planes<F>::StrideFor(plan.max_chunk_groups() * plan.group_channels * plan.folds)),
         planes_((kSumCount + kFactorCount) * stride_) {}
 
+  F gain() const { return rule_.gain(); }
   Planes<F> sums() { return {planes_.data(), stride_}; }
   Planes<F> factors() { return {planes_.data() + kSumCount * stride_, stride_}; }
 
@@ -70,12 +71,16 @@ class GroupTable {
       F* const sum_dy_u = sums()[kSumDyD] + group.vector;
 
       Moments<F> moments = FromSums(group);
-      if (IsOutlier(moments.inverse)) {
+      bool is_outlier = IsOutlier(moments.inverse);
+      for (int64_t c = 0; c < channels; ++c) {
+        is_outlier |= rule_.ProductsOverflowed(sum_dy[c], sum_dy_u[c]);
+      }
+      if (is_outlier) {
         moments = Remeasure(group);
         for (int64_t c = 0; c < channels; ++c) sum_dy_u[c] = SumDyU(group, c, moments, dy);
       } else {
         for (int64_t c = 0; c < channels; ++c) {
-          sum_dy_u[c] = sum_dy_u[c] * moments.inverse + sum_dy[c] * moments.bias();
+          sum_dy_u[c] = rule_.SumDyU(sum_dy[c], sum_dy_u[c], moments.inverse, moments.bias());
         }
       }
       double sum_g = 0, sum_gu = 0;

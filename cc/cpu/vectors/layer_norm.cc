@@ -20,7 +20,8 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-// With d = x - pivot, u = d * inverse + bias. Only the gradient has the last two of each.
+// With d = x - pivot, u = d * inverse + bias. Only the gradient has the last two of each, and
+// its sum of g * d includes the gain of moments.h.
 enum Sum { kSumD, kSumDD, kSumG, kSumGD };
 enum Factor { kPivot, kInverse, kBias, kMeanG, kMeanGU };
 
@@ -56,10 +57,11 @@ class StandardizingOp : public OpDefaults<T, 1, kOperands, kTerms> {
         x_(static_cast<const T*>(args.x)),
         scale_(static_cast<const F*>(args.scale)) {}
 
-  // Sets the three factors, and then calls on_outlier(v, offset of the vector, moments).
-  template <class OnOutlier>
+  // Sets the three factors, and then calls on_outlier(v, offset of the vector, moments). A vector
+  // is an outlier too if overflowed(v).
+  template <class Overflowed, class OnOutlier>
   HWY_INLINE void Measure(const Tile& tile, Planes<F> sums, Planes<F> factors,
-                          OnOutlier on_outlier) const {
+                          Overflowed overflowed, OnOutlier on_outlier) const {
     const MomentRule<T> rule = rule_;
     const int64_t count = tile.vectors();
     hwy::MakeSigned<F> outlier_count = 0;
@@ -68,11 +70,11 @@ class StandardizingOp : public OpDefaults<T, 1, kOperands, kTerms> {
       const Moments<F> moments = rule.FromSums(factors[kPivot][v], sums[kSumD][v], sums[kSumDD][v]);
       factors[kInverse][v] = moments.inverse;
       factors[kBias][v] = moments.bias();
-      outlier_count += IsOutlier(moments.inverse);
+      outlier_count += IsOutlier(moments.inverse) | overflowed(v);
     }
     if (outlier_count == 0) return;
     for (int64_t v = 0; v < count; ++v) {
-      if (!IsOutlier(factors[kInverse][v])) continue;
+      if (!IsOutlier(factors[kInverse][v]) && !overflowed(v)) continue;
       const int64_t offset = extents_.VectorOffset(tile.first_vector + v);
       const Moments<F> moments = rule_.FromValues(x_ + offset);
       factors[kPivot][v] = moments.pivot;
@@ -119,7 +121,7 @@ class LayerNormOp : public StandardizingOp<T, 2, 0> {
   }
 
   HWY_NOINLINE OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) const {
-    this->Measure(tile, sums, factors, [](auto...) {});
+    this->Measure(tile, sums, factors, [](int64_t) { return false; }, [](auto...) {});
     return nullptr;
   }
 
@@ -158,20 +160,27 @@ class LayerNormGradOp : public StandardizingOp<T, 1, 2> {
   HWY_INLINE Vecs<F, 4> Accumulate(At at, Vecs<F, 1> scale, V pivot, Vecs<F, 4> sums) const {
     const V d = hn::Sub(at.Load(this->x_), pivot);
     const V g = hn::Mul(at.Load(dy_), scale[0]);
+    const V gain = hn::Set(Tag<F>(), this->rule_.gain());
     return {hn::Add(d, sums[kSumD]), hn::MulAdd(d, d, sums[kSumDD]), hn::Add(g, sums[kSumG]),
-            hn::MulAdd(g, d, sums[kSumGD])};
+            hn::MulAdd(g, hn::Mul(d, gain), sums[kSumGD])};
   }
 
   HWY_NOINLINE OutlierWriter Prepare(const Tile& tile, Planes<F> sums, Planes<F> factors) const {
     std::vector<std::pair<int64_t, Wide<F>>> outlier_sums;
-    this->Measure(tile, sums, factors, [&](int64_t v, int64_t offset, const Moments<F>& moments) {
+    const MomentRule<T> rule = this->rule_;
+    const auto overflowed = [&](int64_t v) {
+      return rule.ProductsOverflowed(sums[kSumG][v], sums[kSumGD][v]);
+    };
+    const auto sum_again = [&](int64_t v, int64_t offset, const Moments<F>& moments) {
       outlier_sums.emplace_back(v, SumGU(offset, moments));
-    });
-    const F weight = this->rule_.weight();
+    };
+    this->Measure(tile, sums, factors, overflowed, sum_again);
+    const F weight = rule.weight();
     const int64_t count = tile.vectors();
 #pragma omp simd
     for (int64_t v = 0; v < count; ++v) {
-      const F sum_gu = sums[kSumGD][v] * factors[kInverse][v] + sums[kSumG][v] * factors[kBias][v];
+      const F sum_gu =
+          rule.SumDyU(sums[kSumG][v], sums[kSumGD][v], factors[kInverse][v], factors[kBias][v]);
       factors[kMeanG][v] = sums[kSumG][v] * weight;
       factors[kMeanGU][v] = sum_gu * weight;
     }

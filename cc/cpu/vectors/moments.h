@@ -8,6 +8,11 @@
 // The sums show whether the pivot was close enough. If it was not, or if they have overflowed or
 // underflowed, the values are an outlier, and a scalar loop measures them again in a wider type.
 // Only the measuring differs: an outlier is written by the same loop as the others.
+//
+// A gradient sums dy * d in the same pass, before it knows the deviation. Small factors would make
+// that underflow, and no sum would show it. So d is first multiplied by a *gain*, a power of two
+// that brings the smallest deviation there can be up to 1. The products may overflow instead, but
+// that does show, and they are then summed again in the wider type.
 #ifndef NORMOPS_CPU_VECTORS_MOMENTS_H_
 #define NORMOPS_CPU_VECTORS_MOMENTS_H_
 
@@ -58,6 +63,9 @@ class MomentRule {
  public:
   MomentRule(Runs runs, double epsilon)
       : runs_(runs), epsilon_(epsilon), weight_(1.0 / runs.size()) {
+    const double min_square = std::clamp<double>(epsilon, MinTrustedSquare<F>(1), 1);
+    gain_ = std::ldexp(1.0, -std::ilogb(std::sqrt(min_square)));
+    inverse_gain_ = 1 / gain_;
     // Not at halves and quarters, which in an image would all be on its border.
     const std::array shares{0.29, 0.54, 0.83};
     for (int i = 0; i < 3; ++i) probes_[i] = runs.Offset(shares[i] * runs.size());
@@ -65,6 +73,16 @@ class MomentRule {
 
   // What turns a sum into a mean.
   F weight() const { return weight_; }
+  F gain() const { return gain_; }
+
+  // The sum of dy * u, from those of dy and of dy * d * gain.
+  NORMOPS_HOST_DEVICE F SumDyU(F sum_dy, F sum_dy_d, F inverse, F bias) const {
+    return sum_dy_d * (inverse * inverse_gain_) + sum_dy * bias;
+  }
+  // Whether only the second has overflowed. No wider type would mend a dy that is not finite.
+  static NORMOPS_HOST_DEVICE bool ProductsOverflowed(F sum_dy, F sum_dy_d) {
+    return (std::abs(sum_dy) <= Limits::max()) & !(std::abs(sum_dy_d) <= Limits::max());
+  }
 
   NORMOPS_HOST_DEVICE F Pivot(const T* x) const {
     const F a = Widened(x[probes_[0]]), b = Widened(x[probes_[1]]), c = Widened(x[probes_[2]]);
@@ -109,7 +127,7 @@ class MomentRule {
 
   Runs runs_;
   double epsilon_;
-  F weight_;
+  F weight_, gain_, inverse_gain_;
   int64_t probes_[3];
 };
 
