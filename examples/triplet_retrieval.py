@@ -111,8 +111,7 @@ def main() -> None:
     image = keras.Input(images.shape[1:])
     retriever = keras.Model(image, index(embedder(image))[1])
     expected = retriever(test).numpy()
-    with tf_normops.portable():
-        retriever.export(str(options.output), format="onnx", verbose=False)
+    retriever.export(str(options.output), format="onnx", verbose=False)
 
     session = onnxruntime.InferenceSession(options.output)
     (ids,) = session.run(None, {session.get_inputs()[0].name: test})

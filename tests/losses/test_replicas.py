@@ -183,7 +183,8 @@ def test_batches_of_changing_size_and_several_strategies():
 
             return tf.function(lambda: batches.reduce(tf.constant(0.0), add), autograph=False)
 
-        for batch_size, chosen in [(8, None), (12, None), (6, tf.distribute.ReductionToOneDevice())]:
+        to_one_device = tf.distribute.ReductionToOneDevice()
+        for batch_size, chosen in [(8, None), (12, None), (6, to_one_device)]:
             strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], chosen)
             alone = fit(contextlib.nullcontext(), batch_size)
             np.testing.assert_allclose(fit(strategy.scope(), batch_size), alone, 1e-5, 1e-6)

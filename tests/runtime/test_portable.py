@@ -78,7 +78,8 @@ def test_one_function_of_tensorflow_and_one_method_are_all_that_is_replaced():
         import tf_normops
         tf.function(tf_normops.l2_normalize)(tf.ones(2))
         with tf_normops.portable():
-            assert replaced() == ["make_function_context", "_get_concrete_function_garbage_collected"]
+            names = replaced()
+        assert names == ["make_function_context", "_get_concrete_function_garbage_collected"]
         """
     )
 

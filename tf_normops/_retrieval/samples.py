@@ -32,7 +32,7 @@ class Samples:
         self._name, self._labels_name = names
         self._inputs = inputs
         self._labels = None if labels is None else label_array(function, names[1], labels)
-        if can_convert_arrays(inputs):
+        if keras.tree.is_nested(inputs) or can_convert_arrays(inputs):
             if labels is None:
                 raise self._no_labels()
             return

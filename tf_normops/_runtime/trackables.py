@@ -192,6 +192,7 @@ class HasOwnEntries(AutoTrackable):
     """
 
     _entry_of_every_format: str
+    _receiver: _Receiver
 
     def _saved_entries(self, is_checkpoint: bool) -> dict[str, tf.Variable]:
         """What a checkpoint or a SavedModel gets, by name."""
@@ -212,9 +213,9 @@ class HasOwnEntries(AutoTrackable):
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         if name != self._entry_of_every_format:
             return super()._lookup_dependency(name)
-        # TensorFlow holds it only weakly, and would take an attribute for one more child.
-        receiver = vars(self)["_receiver"] = _Receiver(self._receive)
-        return receiver
+        # TensorFlow holds it only weakly, and would take a tracked attribute for one more child.
+        object.__setattr__(self, "_receiver", _Receiver(self._receive))
+        return self._receiver
 
     def _receive(self, value: tf.Tensor) -> None:
         set_aside = self._deferred_dependencies
@@ -226,7 +227,7 @@ class HasOwnEntries(AutoTrackable):
         # A restore's assertions want an object for each entry, and an entry for each variable. An
         # older format has fewer entries, so the variables are listed under keys of their own.
         for position in positions.values():
-            position.bind_object(vars(self)["_receiver"])
+            position.bind_object(self._receiver)
         restored = next(iter(positions.values())).checkpoint.object_by_proto_id
         for name, variable in self._saved_entries(is_checkpoint=True).items():
             restored[id(self), name] = variable

@@ -22,7 +22,7 @@ def standardized(
 ) -> tf.Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + offset`"""
     values = in_compute_type(x)
-    # About a pivot, a large mean costs the sum no digits, and a constant vector is exactly its mean.
+    # About a pivot, a large mean costs the sum no digits, and a constant vector's mean is exact.
     pivot = _pivot(x, vectors)
     if _takes_plain_ops(values, epsilon):
         centered = values - (pivot + vectors.reduced(values - pivot, tf.reduce_mean))
