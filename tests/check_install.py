@@ -23,7 +23,7 @@ QUICK = [*SMOKE, "ops/test_peers.py", "ops/test_within.py"]
 FRAGILE = ["every_op/test_xla.py", "ops/test_cross_entropy.py", "layers/test_live_index.py"]
 FRAGILE += ["layers/test_index_files.py", "layers/test_index_capacity.py"]
 FRAGILE += ["runtime/test_call_stack.py", "losses/test_classifier.py", "losses/test_replicas.py"]
-FRAGILE += ["layers/test_fuse.py", "layers/test_keras_normalization.py"]
+FRAGILE += ["fusion", "layers/test_keras_normalization.py"]
 PUBLIC = [
     *QUICK,
     *FRAGILE[:2],
@@ -33,7 +33,7 @@ PUBLIC = [
     "losses",
     "retrieval",
 ]
-PUBLIC += ["ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
+PUBLIC += ["fusion", "ops/test_errors.py", "ops/test_search.py", "ops/test_stock_pairwise.py"]
 
 
 class Check(NamedTuple):

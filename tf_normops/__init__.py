@@ -2,7 +2,7 @@
 
 from tf_normops import callbacks, layers, losses
 from tf_normops._arguments import ANY
-from tf_normops._fuse import fuse
+from tf_normops._fusion.fuse import fuse
 from tf_normops._ops import retired as _retired  # noqa: F401
 from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm

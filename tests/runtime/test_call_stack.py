@@ -67,7 +67,7 @@ def by_tf2onnx(model):
     ("run", "expected"),
     [
         (lambda model: model(X), None),
-        (lambda model: model.export("unwritten"), None),
+        (lambda model: model.export("unwritten"), Exporter(writes_saved_model=True)),
         (converted, Exporter()),
         (lambda model: converted(model, optimizations=DEFAULT), Exporter(rounds_weights=True)),
         (

@@ -20,6 +20,7 @@ import tensorflow as tf
 from tf_normops._runtime.private_api import all_layers
 
 _TRAINER = "keras.src.backend.tensorflow.trainer"
+_ARCHIVE_PACKAGE = keras.export.ExportArchive.__module__.rpartition(".")[0] + "."
 
 
 class Caller(enum.Enum):
@@ -85,15 +86,19 @@ def called_from(caller: Caller) -> bool:
 
 
 class Exporter(NamedTuple):
-    """A converter to ONNX, LiteRT or OpenVINO, none of which can run our kernels."""
+    """Mostly a converter to ONNX, LiteRT or OpenVINO, none of which can run our kernels."""
 
     rounds_weights: bool = False  # to int8 or float16
     calibrates: bool = False  # so that the activations are in int8 too
+    writes_saved_model: bool = False  # and so is no converter, but Keras's ExportArchive
 
 
 def exporter() -> Exporter | None:
     """The one that has called this code, if any."""
+    archive = None  # which a converter may have called in turn
     for frame in _frames():
+        if _module_of(frame).startswith(_ARCHIVE_PACKAGE):
+            archive = Exporter(writes_saved_model=True)
         if Caller.LITERT_CONVERSION.runs_in(frame):
             return _litert_exporter(vars(frame.f_locals["self"]))
         if _module_of(frame).partition(".")[0] in ("tf2onnx", "openvino"):
@@ -103,7 +108,7 @@ def exporter() -> Exporter | None:
             return Exporter()
         if Caller.EXPORT.runs_in(frame) and frame.f_locals["format"] == "litert":
             return _litert_exporter(frame.f_locals["kwargs"])
-    return None
+    return archive
 
 
 def _litert_exporter(options: Mapping[str, Any]) -> Exporter:

@@ -103,5 +103,6 @@ def for_target(target: Target) -> contextlib.AbstractContextManager[None]:
 
 
 def for_exporter(exporter: Exporter) -> contextlib.AbstractContextManager[None]:
-    """`portable`, with what the exporter will do to the graph."""
-    return _changed_scope(portable=True, exporter=exporter)
+    """Says what the exporter will do to the graph. For a converter it is `portable` too."""
+    is_portable = current_scope().portable or not exporter.writes_saved_model
+    return _changed_scope(portable=is_portable, exporter=exporter)

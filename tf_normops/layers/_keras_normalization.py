@@ -1,58 +1,15 @@
 """Keras's layer, RMS and group normalisation, by our ops. Their weights stay Keras's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.group_norm import group_norm
-from tf_normops._ops.layer_norm import layer_norm, rms_norm
-from tf_normops._tensors import COMPUTE_DTYPES
+from tf_normops._fusion.kinds import Run, run_group_norm, run_layer_norm, run_rms_norm
 from tf_normops._types import Shape
 from tf_normops.layers._base import register
 from tf_normops.layers._normalization import UnroundedInputLayer
-
-
-def run_layer_norm(layer: keras.layers.LayerNormalization, x: tf.Tensor) -> tf.Tensor:
-    """What a layer of Keras's or of ours computes, in the dtype of x."""
-    # Keras 3.10 keeps the axes as they were given, and reshapes the weights.
-    shape = [x.shape[axis] for axis in sorted(_axes(layer, x))]
-    scale, offset = (_weight(variable, x, shape) for variable in (layer.gamma, layer.beta))
-    return layer_norm(x, scale, offset, list(layer.axis), layer.epsilon)
-
-
-def run_rms_norm(layer: keras.layers.RMSNormalization, x: tf.Tensor) -> tf.Tensor:
-    scale = _weight(layer.scale, x)
-    axes = _axes(layer, x)
-    if axes != sorted(axes):
-        scale = tf.transpose(scale, np.argsort(axes))
-    return rms_norm(x, scale, list(layer.axis), layer.epsilon)
-
-
-def run_group_norm(layer: keras.layers.GroupNormalization, x: tf.Tensor) -> tf.Tensor:
-    scale = _weight(layer.gamma, x)
-    offset = _weight(layer.beta, x)
-    return group_norm(x, layer.groups, scale, offset, layer.axis, layer.epsilon)
-
-
-def _axes(layer: keras.Layer, x: tf.Tensor) -> list[int]:
-    """In the order of the weights' axes, and not negative if the rank is known."""
-    return [axis % x.shape.rank if x.shape.rank else axis for axis in layer.axis]
-
-
-def _weight(
-    variable: keras.Variable | None, x: tf.Tensor, shape: list[int | None] | None = None
-) -> tf.Tensor | None:
-    if variable is None:
-        return None
-    weight = tf.cast(tf.convert_to_tensor(variable), COMPUTE_DTYPES[x.dtype])
-    is_permuted = shape and len(shape) > 1 and not weight.shape.is_compatible_with(shape)
-    if is_permuted:
-        return tf.reshape(weight, shape)
-    return weight
 
 
 class _KerasNormalization(UnroundedInputLayer):
@@ -75,7 +32,7 @@ class _KerasNormalization(UnroundedInputLayer):
                     "known, since the weights span it"
                 )
 
-    def _run(self, run: Callable[..., tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
+    def _run(self, run: Run, inputs: tf.Tensor) -> tf.Tensor:
         x = arguments.float_tensor(type(self).__name__, "the input", self._operand(inputs))
         return tf.cast(run(self, x), self.compute_dtype)
 

@@ -1,0 +1,1 @@
+"""`fuse`, and how each kind of layer runs by our ops."""
