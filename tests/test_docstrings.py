@@ -52,7 +52,7 @@ def test_the_readmes_results():
 
 
 @pytest.mark.dev
-@pytest.mark.parametrize("page", ["api", "gpu", "losses", "numerics", "retrieval"])
+@pytest.mark.parametrize("page", ["api", "fuse", "gpu", "losses", "numerics", "retrieval"])
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     """The other blocks are signatures."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
