@@ -368,6 +368,9 @@ with pytest.raises(TypeError, match="losses.triplet_hard_loss"):
     step(contextlib.nullcontext(), losses.TripletHardLoss(), P, P_LABELS)
 with pytest.raises(TypeError, match="tf_normops.l2_normalize"):
     tf_normops.layers.L2Normalization()(keras.Input((2,)))
+with_weights = tf_normops.layers.CrossChannelNormalization()
+with pytest.raises(TypeError, match="tf_normops.cross_channel_norm"):
+    keras.layers.Lambda(lambda x: with_weights(x))(P)  # where only the call stack shows it
 """
     )
 
