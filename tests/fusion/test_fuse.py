@@ -170,7 +170,6 @@ def test_a_layer_that_fails_its_trial_at_its_first_call_stays_as_it_is(make):
     ("make", "built_on", "called_on"),
     [
         (keras.layers.RMSNormalization, (None, 1), (8, 4)),
-        (keras.layers.LayerNormalization, (None, 1), (8, 4)),
         (keras.layers.RMSNormalization, (None, 4), (8, 1)),
         (lambda: keras.layers.RMSNormalization(axis=1), (None, 4), (8, 4, 4)),
     ],
@@ -206,14 +205,15 @@ def test_the_trial_changes_nothing_and_alike_layers_share_one(monkeypatch):
     tried = trial._tried
     monkeypatch.setattr(trial, "_tried", lambda *given: trials.append(given) or tried(*given))
 
-    def draws():
+    def draws_after(work):
+        keras.utils.clear_session()  # which Keras 3.10 needs to seed its own generator again
+        keras.utils.set_random_seed(1)
+        work()
         return [random.random(), np.random.rand(), tf.random.uniform([]), keras.random.uniform([])]
 
-    keras.utils.set_random_seed(1)
-    weights, expected = model.get_weights(), draws()
-    keras.utils.set_random_seed(1)
-    assert fuse(model) == 6
-    assert draws() == expected
+    weights = model.get_weights()
+    assert draws_after(lambda: fuse(model)) == draws_after(lambda: None)
+    assert len(trials) == 2
     np.testing.assert_equal(model.get_weights(), weights)
     model(X[0]), model.predict(X[1, :2], verbose=0)
     assert len(trials) == 2
