@@ -43,7 +43,7 @@ store: build
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.normalization $(BENCH_FLAGS)
-	for name in standardization fused_models mining softmax classifier two_towers search index catalogue serving stock_forms; do \
+	for name in standardization fused_models mining softmax classifier two_towers search index catalogue serving stock_forms stock_standardization; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 	for name in normalization_memory standardization mining softmax classifier catalogue stock_forms; do \
 		TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
