@@ -137,6 +137,39 @@ def test_a_search_notices_that_its_keys_were_rounded(tmp_path):
         np.testing.assert_array_equal(in_litert(content, QUERIES)[0], np.full((20, 3), -1))
 
 
+def test_a_frozen_search_converts_with_any_number_of_queries():
+    model = retriever()
+    with tf_normops.portable():
+        search = tf.function(lambda queries: model(queries))
+        concrete = search.get_concrete_function(tf.TensorSpec([None, 32]))
+
+    def found(**options):
+        from ai_edge_litert.interpreter import Interpreter
+
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
+        # Without the model, the converter freezes the graph, and writes no signature.
+        interpreter = Interpreter(model_content=converted(converter, **options))
+        (given,), (ids,) = interpreter.get_input_details(), interpreter.get_output_details()
+        interpreter.resize_tensor_input(given["index"], QUERIES.shape)
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(given["index"], QUERIES)
+        interpreter.invoke()
+        return interpreter.get_tensor(ids["index"])
+
+    np.testing.assert_array_equal(found(), model(QUERIES))
+    np.testing.assert_array_equal(found(**ROUNDING["int8"]), np.full((20, 3), -1))
+
+
+def test_the_function_refuses_to_be_calibrated(tmp_path):
+    layer = keras.layers.Lambda(lambda x: tf_normops.nearest_neighbors(x, KEYS, 3)[1], (3,))
+    model = keras.Sequential([keras.Input((32,)), layer])
+    options = ROUNDING["int8"] | {"representative_dataset": lambda: [[QUERIES]]}
+    with pytest.raises(ValueError, match="cannot run in int8"):
+        model.export(str(tmp_path / "model.tflite"), "litert", verbose=False, **options)
+    with pytest.raises(ValueError, match="cannot run in int8"):
+        converted(tf.lite.TFLiteConverter.from_keras_model(model), **options)
+
+
 def test_the_function_notices_too_but_keys_that_are_an_input_stay_exact(tmp_path):
     def search(queries, keys):
         return [tf_normops.nearest_neighbors(queries, some, 3)[1] for some in (KEYS, keys)]

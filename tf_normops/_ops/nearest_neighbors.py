@@ -10,6 +10,7 @@ from tf_normops._ops.search_gradient import search_gradient
 from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.op import Op
 from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.scopes import current_scope
 from tf_normops._stock.bounds import size_may_depend_on_data
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS
 from tf_normops._tensors import COMPUTE_DTYPES, maximum, size, with_shape
@@ -48,6 +49,11 @@ def nearest_neighbors(
     [[1. 2.]] [[2 0]]
     """
     function = "nearest_neighbors"
+    if current_scope().exporter.calibrates:  # LiteRT would abort the process that runs it
+        raise ValueError(
+            f"{function}: an exact search cannot run in int8. Quantise the embedder alone, or give "
+            "the converter no representative_dataset and make the keys an input of the model"
+        )
     exclude_self = keys is None
     checks = arguments.Checks(function)
     arguments.choice(function, "metric", metric, SEARCH_METRICS)

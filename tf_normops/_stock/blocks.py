@@ -76,6 +76,12 @@ def _shaped_like(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
     return with_shape(new, old.shape)
 
 
+def _start_of_a_stack(result: tf.Tensor, blocks: Size) -> tf.Tensor:
+    stack = tf.pad(tf.expand_dims(result, 0), [[0, blocks - 1]] + [[0, 0]] * result.shape.rank)
+    # A frozen graph forgets the sizes that padding keeps, and LiteRT's converter needs them.
+    return tf.reshape(stack, [blocks, *(size(result, axis) for axis in range(result.shape.rank))])
+
+
 def over_blocks(
     step: Step, total: Size, max_rows: Size, differentiable: bool = False
 ) -> tuple[Tensors, Tensors]:
@@ -100,11 +106,7 @@ def over_blocks(
         ]
         return tf.nest.map_structure(_shaped_like, (stacks, list(totals)), state), index + 1
 
-    stacks: Tensors = [
-        tf.pad(tf.expand_dims(result, 0), [[0, blocks - 1]] + [[0, 0]] * result.shape.rank)
-        for result in results
-    ]
-    state: _State = stacks, list(totals)
+    state: _State = [_start_of_a_stack(result, blocks) for result in results], list(totals)
 
     def loop() -> _State:
         # With a condition that never changes, XLA knows the number of turns and need not wait for
