@@ -71,9 +71,9 @@ def fuse(model: keras.Layer, *, verbose: bool = False) -> int:
 
 def _fuse_layer(layer: keras.Layer, trials: Trials) -> str | None:
     """The outcome for the report, or None for a layer that does not belong there."""
-    kind = next((kind for kind in KINDS if kind.recognises(layer)), None)
     if isinstance(layer, Layer):
         return "it runs by our ops as it is" if is_named_as_a_norm(layer) else None
+    kind = next((kind for kind in KINDS if kind.recognises(layer)), None)
     if kind is None:
         return _why_unknown(layer)
     if method := _replaced_method(kind, layer):

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import keras
@@ -17,7 +16,7 @@ import tensorflow as tf
 from keras.src.backend.common import AutocastScope, get_autocast_scope
 
 from tf_normops._fusion.kinds import Arguments, Kind, Run
-from tf_normops._runtime.private_api import eager_mode
+from tf_normops._runtime.private_api import run_apart
 from tf_normops._tensors import COMPUTE_DTYPES, HOST
 from tf_normops._types import Shape, Tensors
 
@@ -96,9 +95,7 @@ class Trials:
     ) -> Formula | Failure:
         key = _likeness(layer), call
         if key not in self._verdicts:
-            # A new thread is outside the caller's trace, tapes, strategy and scopes.
-            with ThreadPoolExecutor(1) as thread:
-                self._verdicts[key] = thread.submit(_tried, kind, layer, own_call, call).result()
+            self._verdicts[key] = run_apart(HOST, _tried, kind, layer, own_call, call)
         return self._verdicts[key]
 
 
@@ -125,22 +122,21 @@ def _described(value: object) -> object:
 def _tried(
     kind: Kind, layer: keras.Layer, own_call: Callable[..., Any], call: Call
 ) -> Formula | Failure:
-    with eager_mode(), tf.device(HOST):
-        experiment = _Experiment(layer, call)
+    experiment = _Experiment(layer, call)
+    try:
+        expected = experiment.results(own_call)
+    except Exception as error:
+        return Failure(f"it raises {_summary(error)}", is_the_layers_own=True)
+    failures = []
+    for run in kind.runs:
         try:
-            expected = experiment.results(own_call)
+            formula = Formula(run, expected[0][0].dtype)
+            if experiment.agrees(formula, expected):
+                return formula
+            failures.append(Failure("its result differs from ours"))
         except Exception as error:
-            return Failure(f"it raises {_summary(error)}", is_the_layers_own=True)
-        failures = []
-        for run in kind.runs:
-            try:
-                formula = Formula(run, expected[0][0].dtype)
-                if experiment.agrees(formula, expected):
-                    return formula
-                failures.append(Failure("its result differs from ours"))
-            except Exception as error:
-                failures.append(Failure(f"ours raises {_summary(error)}"))
-        return failures[0]
+            failures.append(Failure(f"ours raises {_summary(error)}"))
+    return failures[0]
 
 
 def _summary(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import keras
@@ -15,17 +16,27 @@ from tensorflow.python.ops import cond_v2, control_flow_util
 from tensorflow.python.saved_model.save_context import in_save_context
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 _FLOAT_DTYPES = {
     dtype.as_datatype_enum: dtype for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 }
 
 
-# A scope in which ops run at once, even while a function is being traced.
-eager_mode = context.eager_mode
 # A scope for the forward part of a custom gradient. A tape would otherwise keep its tensors, and
 # differentiate its loops beforehand.
 unrecorded = record.stop_recording
+
+
+def run_apart(device: str, function: Callable[..., Result], *args: Any) -> Result:
+    """Eagerly, in a new thread, which is outside the caller's trace, tapes, strategy and scopes."""
+
+    def run() -> Result:
+        with context.eager_mode(), tf.device(device):
+            return function(*args)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 def with_gradient(

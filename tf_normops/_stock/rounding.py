@@ -18,8 +18,8 @@ _CANARY = np.where(np.eye(32, dtype=bool)[::-1], _LARGEST, _VALUE).astype(np.flo
 def unless_keys_are_rounded(indices: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     """The `(N, k)` indices that a search has found, or -1 throughout."""
     # The canary is a constant only where the keys are. Keys that are an input are never rounded.
-    no_keys = tf.reduce_sum(tf.cast(tf.abs(tf.gather(keys, 0)) < 0, tf.float32))
+    zero_from_keys = tf.reduce_sum(tf.cast(tf.abs(tf.gather(keys, 0)) < 0, tf.float32))
     # Its rows depend on the queries, or the converter would read them before it rounds.
     rows = tf.minimum(tf.reduce_max(indices, 1) + 1, 1)
-    values = tf.gather(_CANARY + no_keys, rows)[:, :1]
+    values = tf.gather(_CANARY + zero_from_keys, rows)[:, :1]
     return tf.where(tf.equal(tf.cast(values, tf.int32), _VALUE), indices, tf.constant(-1, tf.int64))
