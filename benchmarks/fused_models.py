@@ -1,12 +1,8 @@
-"""Whole Keras models before and after `fuse`: a training step with Adam, and a prediction.
+"""Models with layer and group normalisation before and after `fuse`: a step, and a prediction.
 
 Each also runs with its normalisations left out, which shows the most that any kernel could gain.
-A run of all the models draws the README's chart.
 """
 
-import statistics
-import time
-import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_normops
-from benchmarks.common import charts
+from benchmarks.common.gains import gain_and_limit, leave_out_normalizations
 from benchmarks.common.table import check_agreement, chosen
 from benchmarks.common.timing import Runner
 
@@ -77,13 +73,6 @@ CASES = [
 ]
 
 
-def leave_out_normalizations(model: keras.Model) -> None:
-    for layer in model.layers:
-        if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
-            layer.call = tf.identity
-            layer.trainable = False
-
-
 CHANGES = {"Keras": lambda _: None, "fused": tf_normops.fuse, "none": leave_out_normalizations}
 
 
@@ -110,50 +99,9 @@ def runners(
     return lambda: step((x, y)), lambda: predict((x,))
 
 
-class Gain(NamedTuple):
-    """Keras's time over that of a changed model."""
-
-    fused: float
-    without_normalization: float
-
-    def __str__(self) -> str:
-        return f"{self.fused:.2f} ({self.without_normalization:.2f})"
-
-
-def gain(runs: dict[str, Runner], seconds: float = 6, min_rounds: int = 9) -> Gain:
-    """The gains are small beside the machine's drift, so each call is held to its neighbour."""
-    for run in runs.values():
-        run()
-    rounds: list[dict[str, float]] = []
-    end = time.perf_counter() + seconds
-    while len(rounds) < min_rounds or time.perf_counter() < end:
-        rounds.append({name: timeit.timeit(run, number=1) for name, run in runs.items()})
-    fused, none = (
-        statistics.median(times["Keras"] / times[name] for times in rounds)
-        for name in ("fused", "none")
-    )
-    return Gain(fused, none)
-
-
-def draw(gains: dict[str, list[Gain]]) -> None:
-    figure = charts.new_figure()
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for column, (axes, title) in enumerate(zip(panels, ("Training step", "Predict"), strict=True)):
-        fused, limits = zip(*(row[column] for row in gains.values()), strict=True)
-        axes.barh(list(gains), limits, color="0.88", label="with no normalisation at all")
-        bars = axes.barh(list(gains), fused, height=0.5, label="after fuse")
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xlabel="times as fast as Keras's own")
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower right", ncols=2)
-    charts.save(figure, "fuse")
-
-
 def main() -> None:
     print("Keras's time over the fused model's, and in brackets over that with no normalisation.\n")
     print("| Model | Step | Predict | Step under XLA | Predict under XLA |\n|---|" + "--:|" * 4)
-    gains = {}
     for case in filter(lambda case: chosen(case.name), CASES):
         row = []
         for jit_compile in (False, True):
@@ -161,11 +109,8 @@ def main() -> None:
             for name, change in CHANGES.items():
                 steps[name], predictions[name] = runners(case, change, jit_compile)
             check_agreement({"ours": predictions["fused"], "Keras": predictions["Keras"]}, 1e-4)
-            row += [gain(steps), gain(predictions)]
+            row += [gain_and_limit(steps), gain_and_limit(predictions)]
         print(f"| {case.name} | {' | '.join(map(str, row))} |", flush=True)
-        gains[case.name] = row
-    if len(gains) == len(CASES):
-        draw(gains)
 
 
 if __name__ == "__main__":

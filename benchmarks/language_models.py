@@ -17,9 +17,9 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import tf_normops
+from benchmarks.common.gains import gain_and_limit, leave_out_normalizations
 from benchmarks.common.table import chosen
 from benchmarks.common.timing import Runner
-from benchmarks.fused_models import gain
 
 BATCH, LENGTH, PROMPT = 8, 64, 16
 SMALL = {
@@ -149,13 +149,6 @@ def difference(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def leave_out_normalizations(model: keras.Model) -> None:
-    for layer in model._flatten_layers():
-        if "Norm" in type(layer).__name__:
-            layer.call = tf.identity
-            layer.trainable = False
-
-
 def compare(name: str, case: Case) -> None:
     inputs = case.inputs()
     plain, fused, bare = (case.make("float32") for _ in range(3))
@@ -169,7 +162,7 @@ def compare(name: str, case: Case) -> None:
     errors = [difference(*pair) for pair in zip(found[:2], expected[:2], strict=True)]
     assert max(errors) < 1e-4, errors
     np.testing.assert_array_equal(found[2], expected[2])
-    gains = [gain({side: runs[i] for side, runs in work.items()}) for i in range(3)]
+    gains = [gain_and_limit({side: runs[i] for side, runs in work.items()}) for i in range(3)]
     cells = [name, count, *gains, *(f"{error:.0e}" for error in errors)]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
     if name == "T5-small":

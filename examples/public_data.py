@@ -1,7 +1,7 @@
 """Readers of the public datasets that the examples and benchmarks use.
 
 Fashion-MNIST is by Zalando Research, and WordNet by Princeton University. Debian packages them as
-dataset-fashion-mnist and wordnet-base.
+dataset-fashion-mnist and wordnet-base. The photographs come with scikit-learn, which credits them.
 """
 
 import gzip
@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from sklearn.datasets import load_sample_images
 
 
 def _read(folder: Path, name: str, dataset: str) -> bytes:
@@ -40,3 +41,15 @@ def wordnet(folder: Path) -> list[tuple[str, str]]:
                 text = ", ".join(word.partition("(")[0].replace("_", " ") for word in words)
                 senses.append((text, gloss.partition('; "')[0].strip()))
     return [senses[i] for i in np.random.default_rng(0).permutation(len(senses))]
+
+
+def photographs(count: int, side: int) -> np.ndarray:
+    """Random square crops of scikit-learn's two sample photographs, with values from -1 to 1."""
+    random = np.random.default_rng(0)
+    pictures = load_sample_images().images
+    crops = []
+    for number in range(count):
+        picture = pictures[number % len(pictures)]
+        top, left = (random.integers(length - side) for length in picture.shape[:2])
+        crops.append(picture[top : top + side, left : left + side])
+    return np.float32(crops) / 127.5 - 1

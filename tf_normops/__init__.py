@@ -4,6 +4,7 @@ from tf_normops import callbacks, layers, losses
 from tf_normops._arguments import ANY
 from tf_normops._fusion.fuse import fuse
 from tf_normops._ops import retired as _retired  # noqa: F401
+from tf_normops._ops.batch_norm import batch_norm
 from tf_normops._ops.cosine_similarity import cosine_similarity
 from tf_normops._ops.cross_channel_norm import cross_channel_norm
 from tf_normops._ops.group_norm import group_norm
@@ -24,6 +25,7 @@ from tf_normops._version import __version__
 __all__ = [
     "ANY",
     "__version__",
+    "batch_norm",
     "build_info",
     "callbacks",
     "class_balanced_batches",

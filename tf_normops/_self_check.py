@@ -43,6 +43,7 @@ CHECKS: dict[str, Check] = {
     "layer_norm": lambda x, y: tf_normops.layer_norm(x, y[0], y[1]),
     "rms_norm": lambda x, y: tf_normops.rms_norm(x, y[0]),
     "group_norm": lambda x, y: tf_normops.group_norm(x, 8, y[0], y[1]),
+    "batch_norm": lambda x, y: tf_normops.batch_norm(x, y[0], y[1], activation="silu"),
     "squared_l2_distance": tf_normops.squared_l2_distance,
     "l2_distance": tf_normops.l2_distance,
     "cosine_similarity": tf_normops.cosine_similarity,

@@ -43,6 +43,14 @@ def _with_gradients(layer: keras.Layer) -> Callable[..., list[tf.Tensor]]:
     return step
 
 
+def _with_all_gradients(function: Callable[..., tf.Tensor]) -> Callable[..., list[tf.Tensor]]:
+    def step(x: tf.Tensor, *weights: tf.Tensor) -> list[tf.Tensor]:
+        y = function(x, *weights)
+        return [y, *tf.gradients(y, [x, *weights], x)]
+
+    return step
+
+
 def _normalization_cases(sizes: _Sizes) -> Iterator[_Case]:
     """Their plain lines are Keras's layers."""
     shape = (sizes.batch // 64, 32, 32, _LENGTH)
@@ -53,6 +61,17 @@ def _normalization_cases(sizes: _Sizes) -> Iterator[_Case]:
         theirs.build(shape)
         title = f"{name}, {' x '.join(map(str, shape))}"
         yield _Case(title, _with_gradients(ours), _with_gradients(theirs), [x])
+
+    def ours_with_relu(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        return tf_normops.batch_norm(x, scale, offset, activation="relu")
+
+    def keras_with_relu(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+        moments = keras.ops.moments(x, [0, 1, 2])
+        return keras.ops.relu(keras.ops.batch_normalization(x, *moments, -1, offset, scale))
+
+    steps = map(_with_all_gradients, (ours_with_relu, keras_with_relu))
+    weights = [np.ones(_LENGTH, np.float32), np.zeros(_LENGTH, np.float32)]
+    yield _Case(f"batch_norm and ReLU, {' x '.join(map(str, shape))}", *steps, [x, *weights])
 
 
 def _cases(sizes: _Sizes) -> Iterator[_Case]:

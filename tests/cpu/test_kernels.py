@@ -2,11 +2,15 @@
 
 import functools
 import hashlib
+import itertools
+import zlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import (
+    check_batch_norm,
+    check_batch_norm_by_given_moments,
     check_cosine,
     check_cross_channel,
     check_distance,
@@ -22,7 +26,14 @@ from harness import (
     with_gradients,
 )
 from processes import run_forked
-from reference import DTYPES, compute_dtype, with_hard_moments, with_outliers
+from reference import (
+    ACTIVATIONS,
+    DTYPES,
+    compute_dtype,
+    with_hard_channels,
+    with_hard_moments,
+    with_outliers,
+)
 from simd_targets import target as target
 
 import tf_normops
@@ -61,21 +72,55 @@ def test_layer_norm(target, regime, dtype):
         check_layer_norm(with_hard_moments(normal(shape, dtype), dtype), dtype, [1], 0.0)
 
 
-# (samples, positions, channels, inner), and the groups
-GROUP_REGIMES = {
+# (samples, rows, channels, inner), and the groups
+CHANNEL_REGIMES = {
     "channels last": [((7, 49, 96, 1), 32), ((2, 600, 67, 1), 1), ((6, 9, 2100, 1), 3)],
-    "folded positions": [((6, 1024, 3, 1), -1), ((7, 375, 20, 1), 5), ((2, 1031, 4, 1), 2)],
+    "rows abreast": [((6, 1024, 3, 1), -1), ((7, 375, 20, 1), 5), ((2, 1031, 4, 1), 2)],
     "channels first": [((7, 1, 12, 49), 4), ((2, 1, 10, 4099), 5), ((50, 1, 8, 3), -1)],
     "one large sample": [((1, 5000, 32, 1), 8), ((1, 1, 2, 70_001), 1)],
     "channels between": [((6, 5, 6, 33), 3), ((6, 70, 4, 2), 2), ((300, 1, 24, 1), 2)],
+    "a group in strips": [((6, 2, 4202, 1), 2), ((6, 1, 2100, 17), 1)],
 }
 
 
+def activations_in_turn(target, regime, dtype):
+    """Each case begins at another one, so that all meet every target, layout and type."""
+    first = zlib.crc32(target.encode()) + list(CHANNEL_REGIMES).index(regime) + DTYPES.index(dtype)
+    return itertools.islice(itertools.cycle(ACTIVATIONS), first % len(ACTIVATIONS), None)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("regime", GROUP_REGIMES)
+@pytest.mark.parametrize("regime", CHANNEL_REGIMES)
 def test_group_norm(target, regime, dtype):
-    for shape, groups in GROUP_REGIMES[regime]:
-        check_group_norm(with_hard_moments(normal(shape, dtype), dtype), dtype, groups, 2, 0.0)
+    activations = activations_in_turn(target, regime, dtype)
+    for shape, groups in CHANNEL_REGIMES[regime]:
+        x = with_hard_moments(normal(shape, dtype), dtype)
+        check_group_norm(x, dtype, groups, 2, 0.0, activation=next(activations))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("regime", CHANNEL_REGIMES)
+def test_batch_norm(target, regime, dtype):
+    activations = activations_in_turn(target, regime, dtype)
+    for shape, _ in CHANNEL_REGIMES[regime]:
+        x = with_hard_channels(normal(shape, dtype), dtype, 2)
+        check_batch_norm(x, dtype, 2, 0.0, activation=next(activations))
+    check_batch_norm_by_given_moments(normal(shape, dtype), dtype, 2, activation=next(activations))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("shape", [(8, 264, 1), (64, 3, 1), (1, 9, 1448), (5, 2, 33)])
+def test_a_batch_norm_that_is_stored_past_the_cache(target, shape, dtype):
+    def normalized(x):
+        moments = tf.range(shape[1], dtype=tf.float32), tf.ones(shape[1])
+        return tf_normops.batch_norm(x, axis=1, moments=moments).numpy().tobytes()
+
+    x = tensor(normal(shape, dtype), dtype)
+    copies = 24 * 2**20 // x.numpy().nbytes + 1
+    before = counter("streamed_tasks")
+    assert normalized(tf.tile(x, [copies, 1, 1])) == normalized(x) * copies
+    is_aligned = shape[2] != 33 and not (target.startswith("SSE") and x.dtype.size == 2)
+    assert (counter("streamed_tasks") > before) == is_aligned
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -175,6 +220,13 @@ def digest():
             run_distance(x, dy[:1], dy[:, :1, 0], "float32"),
         ):
             for result in results.values():
+                bits.update(result.tobytes())
+        for function in (
+            lambda x, scale: tf_normops.batch_norm(x, scale, axis=1, activation="silu"),
+            lambda x, scale: tf_normops.group_norm(x, 1, scale, axis=1),
+        ):
+            inputs = [tensor(item, "float32") for item in (x, dy[0, :, 0])]
+            for result in with_gradients(function, inputs, [tensor(dy, "float32")]):
                 bits.update(result.tobytes())
     points = tensor(normal((700, 40), "float32"), "float32")
     semihard, lifted = tf_normops.losses.triplet_semihard_loss, tf_normops.losses.lifted_struct_loss

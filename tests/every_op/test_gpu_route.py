@@ -30,6 +30,8 @@ def test_no_cpu_kernel_is_traced(op):
             "LayerNorm",
             "RmsNorm",
             "GroupNorm",
+            "BatchMoments",
+            "BatchNorm",
         )
     }
     assert (on_cpu != on_gpu) == (op in REROUTED.values())

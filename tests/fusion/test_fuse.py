@@ -11,10 +11,12 @@ from reference import normal
 
 import tf_normops
 from tf_normops import fuse
-from tf_normops._fusion import kinds, trial
+from tf_normops._fusion import batch_normalization, kinds, trial
 
 KERNELS = tf_normops.build_info()["kernels"]
-ALL_FOUR = {f"Normops>{name}" for name in ("LayerNorm", "RmsNorm", "GroupNorm", "L2Normalize")}
+ALL_KINDS = {
+    f"Normops>{name}" for name in ("LayerNorm", "RmsNorm", "GroupNorm", "BatchNorm", "L2Normalize")
+}
 X, Y = np.float32(normal((2, 8, 5, 4), "float32"))
 
 
@@ -30,12 +32,20 @@ class Block(keras.Layer):
 
 
 def stock_model(*more_layers):
-    """It has four normalisations, of which one is used twice and one is in a nested model."""
+    """It has five normalisations, of which one is used twice and one is in a nested model."""
     keras.utils.set_random_seed(0)
     shared = keras.layers.LayerNormalization([1, 2])
     nested = keras.Sequential([keras.layers.Dense(4), keras.layers.GroupNormalization(2)])
+    activated = keras.layers.BatchNormalization(), keras.layers.Activation("silu")
     y = x = keras.Input((5, 4))
-    for layer in (shared, nested, keras.layers.RMSNormalization(), shared, *more_layers):
+    for layer in (
+        shared,
+        nested,
+        keras.layers.RMSNormalization(),
+        shared,
+        *activated,
+        *more_layers,
+    ):
         y = layer(y)
     model = keras.Model(x, keras.layers.UnitNormalization()(y))
     for weight in model.weights:
@@ -53,17 +63,17 @@ def test_training_goes_on_as_it_would_have(jit_compile):
     for model in (plain, fused):
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse", jit_compile=jit_compile)
         model.fit(X, Y, batch_size=5, shuffle=False, verbose=0)
-    assert (fuse(fused), fuse(fused)) == (5, 0)
+    assert (fuse(fused), fuse(fused)) == (6, 0)
     for model in (plain, fused):
         model.fit(X, Y, batch_size=5, epochs=2, shuffle=False, verbose=0)
     for found, expected in zip(fused.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
-    assert ops_of(fused) == (ALL_FOUR if KERNELS else set())
+    assert ops_of(fused) == (ALL_KINDS if KERNELS else set())
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", ["Layer", "RMS", "Group", "Unit"])
+@pytest.mark.parametrize("name", ["Layer", "RMS", "Group", "Batch", "Unit"])
 def test_casts_and_masks_stay_those_of_keras(name, dtype, policy):
     options = {"groups": 2} if name == "Group" else {}
     layer = getattr(keras.layers, f"{name}Normalization")(dtype=policy, **options)
@@ -219,32 +229,19 @@ def test_the_trial_changes_nothing_and_alike_layers_share_one(monkeypatch):
     assert len(trials) == 2
 
 
-def test_a_row_of_the_table_may_take_training_a_mask_and_moving_statistics(monkeypatch):
-    class Centering(keras.Layer):
-        def build(self, shape):
-            self.mean = self.add_weight(shape[-1:], "zeros", trainable=False)
+def test_the_trial_compares_the_moving_statistics_too(monkeypatch):
+    def forgetful(layer, x, training=False):
+        if training:
+            return tf_normops.batch_norm(x, layer.gamma, layer.beta)
+        return batch_normalization.run(layer, x)
 
-        def call(self, x, training=None, mask=None):
-            if training:
-                self.mean.assign(tf.reduce_mean(x, [0, 1]))
-            return x - self.mean
-
-    calls = []
-
-    def forgetful(layer, x, training=False, mask=None):
-        calls.append((training, mask is not None))
-        return x - (tf.reduce_mean(x, [0, 1]) if training else layer.mean)
-
-    row = kinds.Kind(lambda layer: isinstance(layer, Centering), (forgetful,), lambda *_: None)
+    row = kinds.Kind(lambda _: True, (forgetful,), lambda *_: None)
     monkeypatch.setattr("tf_normops._fusion.fuse.KINDS", [row])
-    layer = Centering()
+    layer = keras.layers.BatchNormalization(momentum=0)
     layer.build(X.shape)
     assert fuse(layer) == 1
-    layer(X, training=False, mask=tf.ones(X.shape[:2], tf.bool))
-    assert calls[-1] == (False, True)
-    # In training its result is right, but it forgets to keep the mean.
     layer(X, training=True)
-    np.testing.assert_allclose(layer.mean, X.mean((0, 1)), 1e-5)
+    np.testing.assert_allclose(layer.moving_mean, X.mean((0, 1)), 1e-5)
 
 
 def test_only_a_keras_layer_is_taken():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from processes import run_forked
-from test_fuse import ALL_FOUR, KERNELS, X, Y, ops_of, stock_model
+from test_fuse import ALL_KINDS, KERNELS, X, Y, ops_of, stock_model
 
 import tf_normops
 from tf_normops import fuse
@@ -74,10 +74,10 @@ def test_every_route_stores_the_ops_of_keras(save, tmp_path):
     def stored(fuses, folder):
         backbone = stock_model()
         model = keras.Sequential([keras.Input((5, 4)), backbone, keras.layers.Dense(2)])
-        assert not fuses or fuse(backbone) == 4
+        assert not fuses or fuse(backbone) == 5
         model.predict(X, verbose=0)
         save(model, folder)
-        assert ops_of(model) == (ALL_FOUR if fuses and KERNELS else set())
+        assert ops_of(model) == (ALL_KINDS if fuses and KERNELS else set())
         return stored_ops(folder)
 
     assert stored(True, tmp_path / "fused") == stored(False, tmp_path / "plain")
@@ -91,7 +91,7 @@ def test_for_device_keeps_the_kernels_and_so_does_a_layer_of_ours(tmp_path):
     by_export(model, tmp_path / "plain")
     with tf_normops.for_device("CPU"):
         by_export(model, tmp_path / "fused")
-    for name, expected in [("plain", own), ("fused", own | ALL_FOUR)]:
+    for name, expected in [("plain", own), ("fused", own | ALL_KINDS)]:
         assert {op for op in stored_ops(tmp_path / name) if "Normops" in op} == expected
     loaded = tf.saved_model.load(tmp_path / "fused")
     np.testing.assert_allclose(loaded.serve(X), model(X), 1e-5, 1e-6)

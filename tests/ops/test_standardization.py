@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
-from harness import check_group_norm, check_layer_norm, check_rms_norm, eagerly, with_gradients
+from harness import (
+    check_group_norm,
+    check_layer_norm,
+    check_rms_norm,
+    compiled,
+    eagerly,
+    with_gradients,
+    with_unknown_ranks,
+)
 from op_table import custom_ops
 from reference import DTYPES, normal, with_hard_moments
 
@@ -16,18 +24,6 @@ every_function = pytest.mark.parametrize(
     "function", [layer_norm, rms_norm, lambda x, **options: group_norm(x, 1, **options)]
 )
 every_device = pytest.mark.parametrize("device", ["CPU", "GPU"])
-
-
-def compiled(function):
-    return tf.function(function, jit_compile=True, autograph=False)
-
-
-def with_unknown_ranks(step):
-    def run(*inputs):
-        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(None, item.dtype), inputs)
-        return tf.function(step, specs, autograph=False)(*inputs)
-
-    return run
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import reference
-from reference import DTYPES, MODES, compute_dtype
+from reference import ACTIVATIONS, DTYPES, MODES, compute_dtype
 
 SIZES = [0, 1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 31, 32, 33, 65, 130, 600]
 WILD_INTEGERS = [-(2**63), -(2**31) - 1, -7, -2, -1, 0, 1, 2, 6, 2**31, 2**32, 2**63 - 1]
@@ -65,6 +65,9 @@ class Draw:
 
     def epsilon(self):
         return self.one_of(["0", "1e-12", "0.5"], ["", "-1", "nan", "inf", "1e999", "one", "1,5"])
+
+    def activation(self):
+        return self.one_of([name or "" for name in ACTIVATIONS], ["swish", "RELU", "gelu"])
 
     def normalization(self, shape):
         mode = self.one_of(MODES, ["", "max"])

@@ -16,29 +16,38 @@ from loss_reference import (
     euclidean_mining,
     logsumexp_case,
 )
-from reference import DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points, normal
+from reference import ACTIVATIONS, DTYPES, HARD_KINDS, METRICS, compute_dtype, hard_points, normal
 from sanitized_suite import every_dtype, sizes
 
 
-def check_standardization(name, fields, x, dtype, truths_of, rng):
+def check_standardization(name, fields, x, dtype, truths_of, rng, activation=None, moments=()):
+    """`moments` are the inputs that a batch norm has more."""
     wide, channels = compute_dtype(dtype), fields["axis"]
     dy, scale, offset = (
         normal(x.shape, dtype, 1),
         normal(channels, wide, 2),
         normal(channels, wide, 3),
     )
-    inputs = {"x": (x, dtype), "scale": (scale, wide)}
+    truths_of = partial(truths_of, fields["epsilon"], scale)
+    if activation:
+        fields = fields | {"activation": list(ACTIVATIONS).index(activation)}
+        truths_of = partial(truths_of, activation=activation)
+        dy = reference.clear_of_kinks(partial(truths_of, offset), dy, activation)
+    inputs = {"x": (x, dtype), "scale": (scale, wide), **dict(moments)}
     gradients = {"dx": (x.shape, dtype), "dscale": (channels, wide)}
+    if moments:
+        gradients |= {"dmean": (channels, wide), "dvariance": (channels, wide)}
     if name == "rms_norm":
         offset = None
     else:
         inputs["offset"], gradients["doffset"] = (offset, wide), (channels, wide)
-    gradients.pop(rng.choice(["dscale", "doffset", None]), None)
+    for weight in rng.permutation(list(gradients)[1:])[: rng.integers(len(gradients))]:
+        del gradients[weight]
     skip, in_place = rng.integers(2, size=2).tolist()
     results = run(name, fields, inputs, {"y": (x.shape, dtype)}, skip, in_place and ("y", "x"))
     inputs["dy"] = dy, dtype
     results |= run(f"{name}_grad", fields, inputs, gradients, skip, in_place and ("dx", "dy"))
-    reference.check_all(results, truths_of(fields["epsilon"], scale, offset, dy), dtype)
+    reference.check_all(results, truths_of(offset, dy), dtype)
 
 
 @every_dtype
@@ -56,7 +65,7 @@ def test_layer_and_rms_norm(name, dtype):
 def test_group_norm(dtype):
     rng = generator(dtype)
     for _ in range(120 if FULL else 30):
-        limits = 60, rng.choice([1, 9000]), 70, 40, rng.choice([1, 9000])
+        limits = 60, rng.choice([1, 9000]), 70, rng.choice([40, 40, 4000]), rng.choice([1, 9000])
         samples, positions, groups, group_channels, inner = sizes(rng, *limits, product=200_000)
         groups = max(groups, 1)
         channels = groups * group_channels
@@ -65,7 +74,29 @@ def test_group_norm(dtype):
         fields = normalization_fields(dtype, extents, rng.choice([0, 1e-3]), "add_squared")
         fields |= {"samples": samples, "groups": groups}
         truths_of = partial(reference.group_norm, x, groups, 2)
-        check_standardization("group_norm", fields, x, dtype, truths_of, rng)
+        activation = rng.choice(list(ACTIVATIONS))
+        check_standardization("group_norm", fields, x, dtype, truths_of, rng, activation)
+
+
+@every_dtype
+def test_batch_norm(dtype):
+    rng, wide = generator(dtype), compute_dtype(dtype)
+    for _ in range(120 if FULL else 30):
+        shape = sizes(rng, 9000, 3000, rng.choice([1, 9000]), product=200_000)
+        x, channels = normal(shape, dtype), shape[1]
+        fields = normalization_fields(dtype, shape, rng.choice([0, 1e-3]), "add_squared")
+        if rng.integers(2):
+            x = reference.with_hard_channels(x, dtype, 1)
+            outputs = {"mean": channels, "variance": channels, "measured": (2, channels)}
+            outputs = {name: (size, wide) for name, size in outputs.items()}
+            moments, given = run("batch_moments", fields, {"x": (x, dtype)}, outputs), None
+        else:
+            given = [normal(channels, wide, 4), np.abs(normal(channels, wide, 5))]
+            moments = dict(zip(["mean", "variance"], given, strict=True))
+        moments = {name: (values, wide) for name, values in moments.items()}
+        truths_of = partial(reference.batch_norm, x, 1, moments=given)
+        activation = rng.choice(list(ACTIVATIONS))
+        check_standardization("batch_norm", fields, x, dtype, truths_of, rng, activation, moments)
 
 
 def check_mining(x, labels, weights, dtype, rule):

@@ -66,6 +66,17 @@ def test_normalization_past_two_to_the_31_elements(shape, first, last):
 
 
 @large
+@pytest.mark.parametrize("shape", [(PAST_INT32 // 4, 4, 1), (1, 1, PAST_INT32)], ids=str)
+def test_batch_norm_past_two_to_the_31_elements(shape):
+    y, _, variance = tf_normops.batch_norm(
+        twos_then_fours(shape), axis=1, epsilon=0.0, return_moments=True
+    )
+    share = 2**10 / PAST_INT32
+    np.testing.assert_allclose(variance, 4 * share, 1e-5)
+    np.testing.assert_allclose(ends(y), np.repeat([-(share**0.5), share**-0.5], 512), 1e-3)
+
+
+@large
 def test_distance_and_cosine_past_two_to_the_31_elements():
     x = twos_then_fours((PAST_INT32 // 1024, 1024))
     row = tensor(np.resize([0, 2], (1, 1024)), "float16")
@@ -137,6 +148,7 @@ def call_every_kernel(times):
     def everything(x):
         rows = tf_normops.l2_normalize(x, 0, 0.0) + tf_normops.cross_channel_norm(x, x[0])
         rows += tf_normops.layer_norm(x) + tf_normops.rms_norm(x) + tf_normops.group_norm(x, 4)
+        rows += tf_normops.batch_norm(x, activation="silu")
         rows = tf_normops.squared_l2_distance(rows, x[:1]) + tf_normops.l2_distance(rows, x)
         rows += tf_normops.cosine_similarity(x, x)[:, None] + tf_normops.pairwise_distance(x)
         rows += (

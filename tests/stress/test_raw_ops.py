@@ -3,6 +3,7 @@
 NumPy decides what each call must give: the right answer, or else a refusal.
 """
 
+import contextlib
 import math
 import re
 from functools import partial
@@ -16,7 +17,7 @@ from effort import FULL, generator
 from harness import tensor
 from raw_calls import WILD_INTEGERS, Array, Draw, RefusalError, require, require_arrays
 from raw_pair_ops import RAW_PAIR_OPS
-from reference import METRICS, MODES, compute_dtype
+from reference import ACTIVATIONS, DTYPES, METRICS, MODES, compute_dtype
 
 from tf_normops._runtime.library import ops
 from tf_normops._runtime.op import OPS
@@ -25,6 +26,11 @@ from tf_normops._runtime.op import OPS
 def valid_epsilon(text):
     require(text in ("0", "1e-12", "0.5"))
     return float(text)
+
+
+def known(activation):
+    require((activation or None) in ACTIVATIONS)
+    return activation or None
 
 
 def selected(counts, results):
@@ -100,12 +106,19 @@ def draw_standardization(draw, family, gradient):
         call["dy"] = draw.array(shape)
     elif family != "rms":
         call["offset"] = draw.array(weight_shape, draw.wide)
+    if family == "group":
+        call["activation"] = draw.activation()
+        if gradient:
+            call["offset"] = [draw.array(weight_shape, draw.wide) for _ in range(draw.count())]
     return call
 
 
 def expect_standardization(
-    family, x, scale, axis, epsilon, num_axes=1, groups=None, offset=None, dy=None
+    family, x, scale, axis, epsilon, num_axes=1, groups=None, offset=None, dy=None, activation=""
 ):
+    if isinstance(offset, list):
+        require(len(offset) == 1 or not (offset or activation))
+        offset = offset[0] if offset else None
     rank, wide = len(x.shape), compute_dtype(x.dtype)
     require(-rank <= axis < rank and 1 <= num_axes <= rank - axis % rank)
     axes = range(axis % rank, axis % rank + num_axes)
@@ -115,7 +128,8 @@ def expect_standardization(
     arguments = valid_epsilon(epsilon), scale.values, offset_values, (dy or x).values
     if family == "group":
         require(axes[0] > 0 and (groups == -1 or (groups > 0 and x.shape[axis] % groups == 0)))
-        truths = reference.group_norm(x.values, groups if x.shape[axis] else -1, axis, *arguments)
+        groups = groups if x.shape[axis] else -1
+        truths = reference.group_norm(x.values, groups, axis, *arguments, known(activation))
     elif family == "rms":
         epsilon, scale_values, _, dy_values = arguments
         truths = reference.rms_norm_kernel(
@@ -127,6 +141,66 @@ def expect_standardization(
         return [(truths["y"], x.dtype)]
     gradients = [(truths["dx"], x.dtype), (truths["dscale"], wide), (truths["doffset"], wide)]
     return gradients[:2] if family == "rms" else gradients
+
+
+def draw_batch_moments(draw):
+    shape = draw.shape(range(2, 5))
+    attrs = {"axis": draw.axis(shape), "epsilon": draw.epsilon(), "Tscale": draw.type(draw.wide)}
+    return {"x": draw.array(shape), **attrs}
+
+
+def batch_moments(x, axis, epsilon):
+    """Truths for the mean, the variance, and what is measured beside them."""
+    require(x.dtype in DTYPES and len(x.shape) > 1 and -len(x.shape) <= axis < len(x.shape))
+    ones = np.ones(x.shape[axis])
+    truths = reference.batch_norm(x.values, axis, valid_epsilon(epsilon), ones, ones, x.values)
+    mean, inverse = truths["mean"], truths["inverse"].times(x.values.size > 0)
+    rows = [mean.value * 0, inverse.value], [mean.size, inverse.size]
+    return mean, truths["variance"], reference.Truth(*map(np.stack, rows), mean.tolerance)
+
+
+def expect_batch_moments(x, axis, epsilon, Tscale):
+    require(Tscale == compute_dtype(x.dtype))
+    return [(truth, Tscale) for truth in batch_moments(x, axis, epsilon)]
+
+
+def draw_batch_norm(draw, gradient):
+    call = draw_batch_moments(draw) | {"activation": draw.activation()}
+    del call["Tscale"]
+    shape = call["x"].shape
+    channels = shape[call["axis"] :][:1]
+    for name in ("scale", "offset", "mean", "variance"):
+        call[name] = draw.array(channels, draw.wide)
+    call["variance"] = call["variance"]._replace(values=np.abs(call["variance"].values))
+    call["measured"] = [draw.array([2, *channels], draw.wide) for _ in range(draw.count())]
+    if call["measured"]:  # the op takes their word for it that they are those of x
+        with contextlib.suppress(RefusalError):
+            mean, _, measured = batch_moments(call["x"], call["axis"], call["epsilon"])
+            rounded = reference.stored(mean.value, draw.wide)
+            measured.value[0] = mean.value - rounded
+            call["mean"] = Array(rounded, draw.wide)
+            if call["measured"][0].shape == measured.value.shape:
+                call["measured"][0] = Array(reference.stored(measured.value, draw.wide), draw.wide)
+    return call | ({"dy": draw.array(shape)} if gradient else {})
+
+
+def expect_batch_norm(
+    x, scale, offset, mean, variance, measured, axis, epsilon, activation, dy=None
+):
+    wide = compute_dtype(x.dtype)
+    require(len(x.shape) > 1 and -len(x.shape) <= axis < len(x.shape) and len(measured) < 2)
+    require_arrays([dy or x], x.dtype, x.shape)
+    require_arrays([scale, offset, mean, variance], wide, (x.shape[axis],))
+    require_arrays(measured, wide, (2, x.shape[axis]))
+    truths = reference.batch_norm(
+        *(x.values, axis, valid_epsilon(epsilon), scale.values, offset.values, (dy or x).values),
+        known(activation),
+        None if measured else [mean.values, variance.values],
+    )
+    if not dy:
+        return [(truths["y"], x.dtype)]
+    weights = [(truths[name], wide) for name in ("dscale", "doffset", "dmean", "dvariance")]
+    return [(truths["dx"], x.dtype), *weights]
 
 
 def draw_distance(draw, gradient, root=False):
@@ -244,6 +318,9 @@ RAW_OPS = {
         for family in ("layer", "rms", "group")
         for gradient in (False, True)
     },
+    "batch_moments": (draw_batch_moments, expect_batch_moments),
+    "batch_norm": (partial(draw_batch_norm, gradient=False), expect_batch_norm),
+    "batch_norm_grad": (partial(draw_batch_norm, gradient=True), expect_batch_norm),
     "squared_l2_distance": (lambda draw: draw_distance(draw, False), expect_distance),
     "squared_l2_distance_grad": (lambda draw: draw_distance(draw, True), expect_distance),
     "l2_distance": (lambda draw: draw_distance(draw, False, root=True), expect_distance),

@@ -28,6 +28,9 @@ _NORMALIZATION = {
 _STANDARDIZATION = {**_EXTENTS, "epsilon": c_double, **_all(c_void_p, "x scale")}
 _STANDARDIZE = _STANDARDIZATION | _all(c_void_p, "offset y")
 _STANDARDIZE_GRAD = _STANDARDIZATION | _all(c_void_p, "dy dx dscale doffset")
+_ACTIVATED = _STANDARDIZE | {"activation": c_int32}
+_ACTIVATED_GRAD = _STANDARDIZE_GRAD | {"offset": c_void_p, "activation": c_int32}
+_MOMENTS = _all(c_void_p, "mean variance measured")
 _GROUPS = _all(c_int64, "samples groups")
 _COSINE = {**_EXTENTS, "epsilon": c_double, **_all(c_void_p, "x y")}
 _ROWS = _all(c_int32, "dtype out_dtype") | _all(c_int64, "rows length")
@@ -73,8 +76,13 @@ ARGS = {
     "layer_norm_grad": _structure("LayerNormGradArgs", _STANDARDIZE_GRAD),
     "rms_norm": _structure("RmsNormArgs", _STANDARDIZE),
     "rms_norm_grad": _structure("RmsNormGradArgs", _STANDARDIZE_GRAD),
-    "group_norm": _structure("GroupNormArgs", _STANDARDIZE | _GROUPS),
-    "group_norm_grad": _structure("GroupNormGradArgs", _STANDARDIZE_GRAD | _GROUPS),
+    "group_norm": _structure("GroupNormArgs", _ACTIVATED | _GROUPS),
+    "group_norm_grad": _structure("GroupNormGradArgs", _ACTIVATED_GRAD | _GROUPS),
+    "batch_moments": _structure("BatchMomentsArgs", _STANDARDIZATION | _MOMENTS),
+    "batch_norm": _structure("BatchNormArgs", _ACTIVATED | _MOMENTS),
+    "batch_norm_grad": _structure(
+        "BatchNormGradArgs", _ACTIVATED_GRAD | _MOMENTS | _all(c_void_p, "dmean dvariance")
+    ),
     "distance": _structure("DistanceArgs", _ROWS | _all(c_void_p, "out difference"), root=c_bool),
     "distance_grad": _structure(
         "DistanceGradArgs", _ROWS | _all(c_void_p, "dout ddifference dx dy")

@@ -1,5 +1,6 @@
 """Runs the public functions forward and backward, and holds the results to the reference."""
 
+import functools
 import textwrap
 from pathlib import Path
 
@@ -21,6 +22,18 @@ def tensor(values, dtype):
 
 def eagerly(function):
     return function
+
+
+def compiled(function):
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def with_unknown_ranks(step):
+    def run(*inputs):
+        specs = tf.nest.map_structure(lambda item: tf.TensorSpec(None, item.dtype), inputs)
+        return tf.function(step, specs, autograph=False)(*inputs)
+
+    return run
 
 
 def with_gradients(function, inputs, output_gradients, mode=eagerly):
@@ -95,14 +108,23 @@ def check_cross_channel(
     reference.check_all(results, truths, dtype)
 
 
-def _check_standardization(function, truths_of, x, dtype, weight_shape, weight_count, run, dy_size):
+def _check_standardization(
+    function, truths_of, x, dtype, weight_shape, weight_count, run, dy_size, activation=None
+):
     x, wide = stored(x, dtype), compute_dtype(dtype)
-    dy = stored(normal(x.shape, dtype, 1) * dy_size, dtype)
     weights = [normal(weight_shape, wide, 2 + i) for i in range(weight_count)]
+    if activation:  # so as to reach the kinks at -3, 3 and 6
+        weights = [weight * 4 for weight in weights]
+    if weight_count == 4:  # the last is a variance
+        weights[3] = np.abs(weights[3])
+    dy = stored(normal(x.shape, dtype, 1) * dy_size, dtype)
+    dy = reference.clear_of_kinks(lambda dy: truths_of(x, *weights, dy), dy, activation)
     inputs = [tensor(x, dtype), *(tensor(weight, wide) for weight in weights)]
     results = with_gradients(function, inputs, [tensor(dy, dtype)], run)
-    named = dict(zip(["y", "dx", "dscale", "doffset"], results, strict=False))
-    reference.check_all(named, truths_of(x, *weights, dy), dtype)
+    names = ["y", "dx", "dscale", "doffset", "dmean", "dvariance"]
+    truths = truths_of(x, *weights, dy)
+    reference.check_all(dict(zip(names, results, strict=False)), truths, dtype)
+    return truths
 
 
 def check_layer_norm(x, dtype, axes=(-1,), epsilon=1e-3, run=eagerly, dy_size=1):
@@ -121,12 +143,37 @@ def check_rms_norm(x, dtype, axes=(-1,), epsilon=1e-6, run=eagerly, dy_size=1):
     )
 
 
-def check_group_norm(x, dtype, groups, axis=-1, epsilon=1e-3, run=eagerly, dy_size=1):
+def check_group_norm(
+    x, dtype, groups, axis=-1, epsilon=1e-3, run=eagerly, dy_size=1, activation=None
+):
     _check_standardization(
-        lambda x, *weights: tf_normops.group_norm(x, groups, *weights, axis, epsilon),
-        lambda x, *more: reference.group_norm(x, groups, axis, epsilon, *more),
-        *(x, dtype, x.shape[axis], 2, run, dy_size),
+        lambda x, *w: tf_normops.group_norm(x, groups, *w, axis, epsilon, activation=activation),
+        lambda x, *more: reference.group_norm(x, groups, axis, epsilon, *more, activation),
+        *(x, dtype, x.shape[axis], 2, run, dy_size, activation),
     )
+
+
+def check_batch_norm(x, dtype, axis=-1, epsilon=1e-3, run=eagerly, dy_size=1, activation=None):
+    """By the batch's own moments."""
+    function = functools.partial(tf_normops.batch_norm, axis=axis, epsilon=epsilon)
+    truths = _check_standardization(
+        functools.partial(function, activation=activation),
+        lambda x, *more: reference.batch_norm(x, axis, epsilon, *more, activation),
+        *(x, dtype, x.shape[axis], 2, run, dy_size, activation),
+    )
+    _, mean, variance = run(lambda x: function(x, return_moments=True))(tensor(x, dtype))
+    reference.check_all({"mean": mean, "variance": variance}, truths, dtype)
+    assert np.all(variance >= 0)
+
+
+def check_batch_norm_by_given_moments(x, dtype, axis=-1, run=eagerly, activation=None):
+    def function(x, scale, offset, *moments):
+        return tf_normops.batch_norm(x, scale, offset, axis, moments=moments, activation=activation)
+
+    def truths_of(x, scale, offset, mean, variance, dy):
+        return reference.batch_norm(x, axis, 1e-3, scale, offset, dy, activation, [mean, variance])
+
+    _check_standardization(function, truths_of, x, dtype, x.shape[axis], 4, run, 1, activation)
 
 
 def _sizes(x, axes):

@@ -89,6 +89,20 @@ OPS = {
     "group_norm": Op(
         lambda x, *weights: tf_normops.group_norm(x, 2, *weights), [(3, 2, 4), (4,), (4,)]
     ),
+    "group_norm with an activation": Op(
+        lambda x, *weights: tf_normops.group_norm(x, 2, *weights, 1, activation="hard_silu"),
+        [(3, 4, 2), (4,), (4,)],
+    ),
+    "batch_norm": Op(
+        lambda *inputs: tf_normops.batch_norm(*inputs, activation="silu"), [(3, 2, 3), (3,), (3,)]
+    ),
+    "batch_norm by given moments": Op(
+        lambda x, scale, offset, mean, spread: tf_normops.batch_norm(
+            x, scale, offset, 1, moments=(mean, _above_one(spread)), activation="relu"
+        ),
+        [(3, 2, 2), *[(2,)] * 4],
+        1,
+    ),
     "squared_l2_distance": Op(tf_normops.squared_l2_distance, [(3, 4), (3, 2, 2)], batched=(0, 1)),
     "squared_l2_distance broadcast": Op(
         lambda x, y: tf.concat(tf_normops.squared_l2_distance(x, y, return_difference=True), 1),
@@ -196,6 +210,7 @@ every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 _VARIANTS = {
     "l2_normalize of all",
     "cross_channel_norm shared",
+    "group_norm with an activation",
     "nearest_neighbors of themselves",
     "nearest_neighbors of themselves by product",
     "nearest_neighbors by product",
@@ -218,7 +233,9 @@ def long_sweep(ops, *more_slow_ones):
 REROUTED = {
     name: op
     for name, op in OPS.items()
-    if name.startswith(("nearest", "pairwise_logsumexp", "layer_norm", "rms_norm", "group_norm"))
+    if name.startswith(
+        ("nearest", "pairwise_logsumexp", "layer_norm", "rms_norm", "group_norm", "batch_norm")
+    )
     or (name.endswith(("loss", "NCE", "Con", "Face")) and name != "contrastive loss")
 }
 

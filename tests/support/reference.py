@@ -3,6 +3,7 @@
 Everything is computed in long double, whose range holds the square of any float64.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,12 @@ class Truth(NamedTuple):
     size: np.ndarray
     tolerance: float  # in float32
 
+    def reshaped(self, shape):
+        return Truth(np.reshape(self.value, shape), np.reshape(self.size, shape), self.tolerance)
+
+    def times(self, factor):
+        return Truth(self.value * factor, self.size * np.abs(factor), self.tolerance)
+
     def check(self, actual, dtype, what=""):
         actual = wide(actual)
         assert actual.shape == self.value.shape, f"{what}: {actual.shape} != {self.value.shape}"
@@ -141,42 +148,92 @@ def normalize(x, axis, epsilon, mode, dtype, scale=None, dy=None, dnorm=None):
     return truths
 
 
-def standardize(x, axes, epsilon, scale, offset, dy):
+def _sigmoid(z):
+    return np.exp(-np.logaddexp(0, -z))
+
+
+class Activation(NamedTuple):
+    value: Callable
+    slope: Callable
+    kinks: tuple[float, ...] = ()
+    curvature: float = 0  # the most that the slope changes by for each unit
+
+
+# In the order of the back end's enum.
+ACTIVATIONS = {
+    None: Activation(lambda z: z, np.ones_like),
+    "relu": Activation(lambda z: np.maximum(z, 0), lambda z: z > 0, (0,)),
+    "relu6": Activation(lambda z: np.clip(z, 0, 6), lambda z: (z > 0) & (z < 6), (0, 6)),
+    "silu": Activation(
+        lambda z: z * _sigmoid(z), lambda z: _sigmoid(z) * (1 + z * _sigmoid(-z)), (), 1 / 2
+    ),
+    "hard_silu": Activation(
+        lambda z: z * np.clip(z + 3, 0, 6) / 6,
+        lambda z: np.where(np.abs(z) < 3, z / 3 + 0.5, z > 0),
+        (-3, 3),
+        1 / 3,
+    ),
+}
+
+
+def near_kinks(z, activation):
+    """Where the Truth `z` is so close to a kink that either slope is right."""
+    distances = [np.abs(z.value - kink) for kink in ACTIVATIONS[activation].kinks]
+    return np.min([np.full(z.value.shape, np.inf), *distances], 0) <= z.size * z.tolerance
+
+
+def standardize(x, axes, epsilon, scale, offset, dy, activation=None, moments=None):
     """Truths of a layer norm, or with no offset an RMS norm. The weights have the rank of x."""
     x, scale, dy, axes = wide(x), wide(scale), wide(dy), tuple(axes)
     count = max(np.prod([x.shape[axis] for axis in axes]), 1)
+    others = tuple(np.flatnonzero(np.array(scale.shape) == 1))
 
     def mean(terms):
         return terms.sum(axes, keepdims=True) / count
 
-    g = dy * scale
-    centered_g = g
-    if offset is not None:
-        x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-        x, centered_g = x - mean(x), g - mean(g)
-    deviation = np.sqrt(mean(x * x) + np.longdouble(epsilon))
+    if moments is not None:
+        centre, variance = map(wide, moments)
+        x = x - centre
+    else:
+        centre = mean(x)
+        if offset is not None:
+            x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+            x = x - mean(x)
+        variance = mean(x * x)
+    deviation = np.sqrt(variance + np.longdouble(epsilon))
     inverse = 1 / np.where(deviation == 0, np.inf, deviation)
     u = x * inverse
-    reach, others = 1 + np.abs(u), tuple(np.flatnonzero(np.array(scale.shape) == 1))
+    reach = 1 + np.abs(u)
     shift = 0 if offset is None else wide(offset)
+    z = Truth(u * scale + shift, reach * np.abs(scale) + np.abs(shift) / 10, 1e-5)
+
+    function = ACTIVATIONS[activation]
+    dz = dy * function.slope(z.value)
+    dz_size = np.abs(dz)
+    if function.curvature:  # an error of z then moves the slope
+        dz_size = np.abs(dy) * (1 + function.curvature * z.size)
+    dz_size = dz_size + np.abs(dy) * near_kinks(z, activation) * 1e12
+    g, g_size = dz * scale, dz_size * np.abs(scale)
+    dx = g
+    if moments is None:
+        dx = g - u * mean(g * u) - (0 if offset is None else mean(g))
+        g_size = reach * (g_size + np.sqrt(mean(g_size**2)))
     return {
-        "y": Truth(u * scale + shift, reach * np.abs(scale) + np.abs(shift) / 10, 1e-5),
-        "dx": Truth(
-            (centered_g - u * mean(g * u)) * inverse,
-            reach * (np.abs(g) + np.sqrt(mean(g * g))) * inverse,
-            1e-5,
-        ),
-        "dscale": Truth((dy * u).sum(others), (np.abs(dy) * reach).sum(others), 1e-5),
-        "doffset": Truth(dy.sum(others), np.abs(dy).sum(others), 1e-5),
+        "z": z,
+        "y": z._replace(value=function.value(z.value)),
+        "dx": Truth(dx * inverse, g_size * inverse, 1e-5),
+        "dscale": Truth((dz * u).sum(others), (dz_size * reach).sum(others), 1e-5),
+        "doffset": Truth(dz.sum(others), dz_size.sum(others), 1e-5),
+        "mean": Truth(centre, deviation + np.abs(centre) / 100, 1e-5),
+        "variance": Truth(variance, deviation**2, 1e-5),
+        "inverse": Truth(inverse, inverse, 1e-5),
     }
 
 
-def _reshaped(truths, x_shape, weight_shape):
-    shapes = {"y": x_shape, "dx": x_shape, "dscale": weight_shape, "doffset": weight_shape}
-    return {
-        name: Truth(np.reshape(value, shapes[name]), np.reshape(size, shapes[name]), tolerance)
-        for name, (value, size, tolerance) in truths.items()
-    }
+def _reshaped(truths, x_shape, weight_shape, more_weights=()):
+    shapes = dict.fromkeys(["z", "y", "dx"], x_shape)
+    shapes |= dict.fromkeys(["dscale", "doffset", *more_weights], weight_shape)
+    return {name: truths[name].reshaped(shape) for name, shape in shapes.items()}
 
 
 def layer_norm(x, axes, epsilon, scale, offset, dy):
@@ -196,7 +253,7 @@ def rms_norm_kernel(x, axes, epsilon, scale, dy, dtype):
     return truths | {"dx": truths["dx"]._replace(value=dx)}
 
 
-def group_norm(x, groups, axis, epsilon, scale, offset, dy):
+def group_norm(x, groups, axis, epsilon, scale, offset, dy, activation=None):
     axis %= x.ndim
     split = [x.shape[axis], 1] if groups == -1 else [groups, x.shape[axis] // groups]
     shape = [*x.shape[:axis], *split, *x.shape[axis + 1 :]]
@@ -204,8 +261,33 @@ def group_norm(x, groups, axis, epsilon, scale, offset, dy):
         item.reshape([1] * axis + split + [1] * (x.ndim - 1 - axis)) for item in (scale, offset)
     ]
     axes = [i for i in range(1, len(shape)) if i != axis]
-    truths = standardize(x.reshape(shape), axes, epsilon, *weights, dy.reshape(shape))
+    truths = standardize(x.reshape(shape), axes, epsilon, *weights, dy.reshape(shape), activation)
     return _reshaped(truths, x.shape, scale.shape)
+
+
+def batch_norm(x, axis, epsilon, scale, offset, dy, activation=None, moments=None):
+    axes = [i for i in range(x.ndim) if i != axis % x.ndim]
+    weights = [np.expand_dims(item, axes) for item in (scale, offset)]
+    moments = moments and [np.expand_dims(item, axes) for item in moments]
+    truths = standardize(x, axes, epsilon, *weights, dy, activation, moments)
+    truths = _reshaped(truths, x.shape, scale.shape, ["mean", "variance", "inverse"])
+    inverse = truths["inverse"].value
+    slope = scale * inverse * (moments is not None)
+    truths["dmean"] = truths["doffset"].times(-slope)
+    truths["dvariance"] = truths["dscale"].times(-slope * inverse / 2)
+    return truths
+
+
+def clear_of_kinks(truths_of, dy, activation):
+    """`dy`, but 0 where either slope is right, since that would leave its sums unchecked."""
+    if not ACTIVATIONS[activation].kinks:
+        return dy
+    return np.where(near_kinks(truths_of(dy)["z"], activation), 0, dy)
+
+
+def with_hard_channels(x, dtype, axis):
+    """`with_hard_moments` for a batch norm."""
+    return np.moveaxis(with_hard_moments(np.moveaxis(x, axis, 0), dtype), 0, axis)
 
 
 def with_hard_moments(x, dtype):
@@ -319,5 +401,5 @@ def check_all(results, truths, dtype):
     """Checks each named result; those kept in the compute type are checked as such."""
     assert results
     for name, result in results.items():
-        kept_wide = name in ("norm", "dscale", "doffset")
+        kept_wide = name in ("norm", "dscale", "doffset", "mean", "variance", "dmean", "dvariance")
         truths[name].check(result, compute_dtype(dtype) if kept_wide else dtype, name)

@@ -18,6 +18,7 @@ from tf_normops._arguments.filters import (
 from tf_normops._arguments.indices import checked_item, comparable_ids, integer_array, integers
 from tf_normops._arguments.options import (
     EPSILON_MODES,
+    activation,
     axes,
     axis,
     axis_or_tensor,
@@ -44,13 +45,14 @@ from tf_normops._arguments.tensors import (
     scalar,
     tensor,
 )
-from tf_normops._arguments.weights import in_compute_type_of, weight
+from tf_normops._arguments.weights import in_compute_type_of, moments, weight
 
 __all__ = [
     "ANY",
     "EPSILON_MODES",
     "Checks",
     "Exclusions",
+    "activation",
     "axes",
     "axis",
     "axis_or_tensor",
@@ -74,6 +76,7 @@ __all__ = [
     "integer_array",
     "integers",
     "is_variable",
+    "moments",
     "one_for_each",
     "point_matrices",
     "point_sets",

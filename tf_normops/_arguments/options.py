@@ -13,6 +13,8 @@ from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops._types import TensorLike
 
 EPSILON_MODES = ("max_squared", "max_norm", "add_squared")
+_ACTIVATIONS = {name: name for name in ("relu", "relu6", "silu", "hard_silu")}
+_ACTIVATIONS |= {"swish": "silu", "hard_swish": "hard_silu"}
 
 
 def _plain(value: Any) -> Any:
@@ -69,6 +71,13 @@ def choice(function: str, argument: str, value: object, allowed: Iterable[str]) 
 
 def epsilon_mode(function: str, value: object) -> str:
     return choice(function, "epsilon_mode", value, EPSILON_MODES)
+
+
+def activation(function: str, value: object) -> str:
+    """The name that the kernels know it by."""
+    if value is None:
+        return ""
+    return _ACTIVATIONS[choice(function, "activation", value, _ACTIVATIONS)]
 
 
 def integer(function: str, argument: str, value: object) -> int:

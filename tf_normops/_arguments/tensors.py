@@ -34,7 +34,9 @@ def _why_not_dense(function: str, value: object) -> str | None:
         return "sparse, but must be dense; convert it with its toarray()"
     if not (kind.__module__.startswith("keras.") and kind.__name__ == "KerasTensor"):
         return None
-    if function in _LAYERS:
+    if function == "batch_norm":
+        advice = "use keras.layers.BatchNormalization, and call tf_normops.fuse on the model"
+    elif function in _LAYERS:
         advice = f"use the layer tf_normops.layers.{_LAYERS[function]}"
     else:
         advice = (

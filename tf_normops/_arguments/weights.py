@@ -1,10 +1,12 @@
-"""The scales and offsets of the normalisations."""
+"""The scales, offsets and given moments of the normalisations."""
+
+import reprlib
 
 import tensorflow as tf
 
 from tf_normops._arguments.tensors import float_tensor
 from tf_normops._tensors import COMPUTE_DTYPES
-from tf_normops._types import TensorLike
+from tf_normops._types import TensorLike, Tensors
 
 
 def in_compute_type_of(x: tf.Tensor, function: str, argument: str, value: TensorLike) -> tf.Tensor:
@@ -37,3 +39,14 @@ def weight(
             f"to match {which} of x with shape {x.shape}"
         )
     return tensor
+
+
+def moments(function: str, value: object, x: tf.Tensor, axis: int) -> Tensors:
+    """A mean and a variance, each like a weight."""
+    if not isinstance(value, list | tuple) or len(value) != 2 or any(v is None for v in value):
+        raise TypeError(
+            f"{function}: moments is {reprlib.repr(value)}, but must be a pair (mean, variance)"
+        )
+    return [
+        weight(function, *item, x, [axis]) for item in zip(("mean", "variance"), value, strict=True)
+    ]

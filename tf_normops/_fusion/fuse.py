@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_normops._fusion.activations import merge_activations
 from tf_normops._fusion.kinds import KINDS, Kind, is_named_as_a_norm
 from tf_normops._fusion.report import CHANGED, FUSED_BEFORE, Report
 from tf_normops._fusion.traces import renew_traces
@@ -23,10 +24,11 @@ _HARMLESS_OVERRIDES = {"__init__", "build", "compute_output_shape", "get_config"
 
 
 def fuse(model: keras.Layer, *, verbose: bool = False) -> int:
-    """Makes a model's layer, RMS, group and unit normalisations run by our ops.
+    """Makes a model's batch, layer, RMS, group and unit normalisations run by our ops.
 
     It takes Keras's own layers, and the RMS norms of keras-hub. Each is first tried both ways on a
-    small input, and is left alone unless the results agree.
+    small input, and is left alone unless the results agree. In a functional or `Sequential` model,
+    an activation that alone reads a batch or group normalisation runs in the same op.
 
     It changes how the model runs, and not what it is. The weights, the optimizer's state, the
     config, a `.keras` file and an export stay Keras's own. So a model that is loaded or cloned is
@@ -60,6 +62,7 @@ def fuse(model: keras.Layer, *, verbose: bool = False) -> int:
             report.add(layer, outcome)
     # Even where nothing has changed now, a part may have been fused since the model was traced.
     for layer in layers:
+        merge_activations(layer)
         renew_traces(layer)
 
     if verbose:
@@ -131,12 +134,15 @@ def _fused_call(kind: Kind, layer: keras.Layer, trials: Trials) -> Callable[...,
         is_ordinary = isinstance(x, tf.Tensor) and x.dtype in COMPUTE_DTYPES and x.shape.rank
         if not is_ordinary or _is_exported_unfused() or kind.objection(layer, arguments):
             return own_call(*args, **kwargs)
+        if not kind.gains(layer, x, arguments):
+            return own_call(*args, **kwargs)
         verdict = trials.verdict(kind, layer, own_call, Call.under_way(layer, x, arguments))
         if isinstance(verdict, Failure):
             return own_call(*args, **kwargs)
         return verdict.apply(layer, x, **arguments)
 
-    call.unfused = own_call  # type: ignore[attr-defined]
+    # A user's wrapper around this one may copy these attributes. The second then tells them apart.
+    vars(call).update(unfused=own_call, fused=call)
     return call
 
 

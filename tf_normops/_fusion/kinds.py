@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_normops._fusion import batch_normalization
 from tf_normops._ops.group_norm import group_norm
 from tf_normops._ops.l2_normalize import l2_normalize
 from tf_normops._ops.layer_norm import layer_norm, rms_norm
@@ -36,12 +37,14 @@ class Kind(NamedTuple):
         recognises: Whether a layer is of this kind.
         runs: The formulas that such a layer may have. The first to pass its trial is taken.
         objection: Why a call with these arguments is to stay the layer's own, if it is.
+        gains: Whether ours is worth taking for this input, in this place. By default it always is.
         keras_class: If there is one, a subclass that replaces a method of it is left alone.
     """
 
     recognises: Callable[[keras.Layer], bool]
     runs: tuple[Run, ...]
     objection: Callable[[keras.Layer, Arguments], str | None] = _more_than_the_input
+    gains: Callable[[keras.Layer, tf.Tensor, Arguments], bool] = lambda *_: True
     keras_class: type | None = None
 
 
@@ -125,6 +128,12 @@ KINDS = [
     _of_keras(keras.layers.LayerNormalization, run_layer_norm, objection=_layer_norm_objection),
     _of_keras(keras.layers.RMSNormalization, run_rms_norm),
     _of_keras(keras.layers.GroupNormalization, run_group_norm),
+    _of_keras(
+        keras.layers.BatchNormalization,
+        batch_normalization.run,
+        objection=batch_normalization.objection,
+        gains=batch_normalization.gains,
+    ),
     _of_keras(keras.layers.UnitNormalization, _run_unit_norm),
     Kind(
         _may_be_a_hub_rms_norm,

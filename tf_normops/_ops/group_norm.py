@@ -1,13 +1,17 @@
 """group_norm."""
 
+import functools
+from typing import Any
+
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.standardization import standardization_op
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._ops.standardization import call_with_default_weights
+from tf_normops._runtime.op import Op
+from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
 from tf_normops._stock.standardize import standardized
 from tf_normops._stock.vectors import Groups, Vectors
-from tf_normops._tensors import size, with_shape
+from tf_normops._tensors import pull_back, size, with_shape
 from tf_normops._types import TensorLike, Tensors
 
 
@@ -20,6 +24,7 @@ def group_norm(
     axis: int = -1,
     epsilon: float | tf.Tensor = 1e-3,
     *,
+    activation: str | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
     """Group normalisation: `layer_norm` over each sample's groups of adjacent channels.
@@ -34,6 +39,7 @@ def group_norm(
         offset: Optional, like `scale`.
         axis: The channel axis: -1 for NHWC, 1 for NCHW.
         epsilon: Finite and not negative.
+        activation: None, "relu", "relu6", "silu" (or "swish") or "hard_silu" (or "hard_swish").
         name: A name for the operation.
 
     Returns:
@@ -49,7 +55,9 @@ def group_norm(
     epsilon = arguments.epsilon_or_tensor(function, epsilon)
     scale = arguments.weight(function, "scale", scale, x, [axis])
     offset = arguments.weight(function, "offset", offset, x, [axis])
-    return GROUP_NORM(x, scale, offset, axis=axis, groups=groups, epsilon=epsilon, name=name)[0]
+    attrs = {"axis": axis, "groups": groups, "epsilon": epsilon}
+    activation = arguments.activation(function, activation)
+    return GROUP_NORM(x, scale, offset, activation=activation, name=name, **attrs)[0]
 
 
 def _stock(
@@ -60,6 +68,7 @@ def _stock(
     axis: int,
     groups: int,
     epsilon: float | tf.Tensor,
+    activation: str,
 ) -> Tensors:
     values = x
     if x.shape.rank is None:
@@ -80,10 +89,37 @@ def _stock(
         vectors = Groups(rank, axis, *group_shape)
         weight_shape = [channels] + [1] * (rank - 1 - axis)
     scale, offset = (None if w is None else tf.reshape(w, weight_shape) for w in (scale, offset))
-    y = standardized(values, scale, offset, vectors, epsilon)
+    y = standardized(values, scale, offset, vectors, epsilon, activation).y
     if values is not x:
         y = tf.reshape(y, tf.shape(x))
     return [with_shape(y, x.shape)]
 
 
-GROUP_NORM = standardization_op("GroupNorm", ("axis", "groups", "epsilon"), _stock, True)
+def _stock_gradient(
+    x: tf.Tensor, scale: tf.Tensor, dy: tf.Tensor, *offset: tf.Tensor, **attrs: Any
+) -> Tensors:
+    inputs = [x, scale, *(offset or [tf.zeros_like(scale)])]
+    return pull_back(functools.partial(_stock, **attrs), inputs, [dy])
+
+
+def _gradient(op: tf.Operation, dy: tf.Tensor) -> Tensors:
+    x, scale, offset = op.inputs
+    return list(_GROUP_NORM_GRAD.raw(x, scale, dy, [offset], *attrs_of(op, *_ATTRS)))
+
+
+def _has_static_counts(x: tf.Tensor, *_: object, **__: object) -> bool:
+    """XLA pads an axis whose size depends on data, and the kernel would count the padding."""
+    return not tracing_for_xla() or bool(x.shape[1:].is_fully_defined())
+
+
+_ATTRS = ("axis", "groups", "epsilon", "activation")
+GROUP_NORM = Op(
+    "GroupNorm",
+    _ATTRS,
+    _stock,
+    _gradient,
+    float_attrs=("epsilon",),
+    call_kernel=call_with_default_weights,
+    kernel_takes=_has_static_counts,
+)
+_GROUP_NORM_GRAD = Op("GroupNormGrad", _ATTRS, _stock_gradient, float_attrs=("epsilon",))

@@ -1,17 +1,19 @@
 """layer_norm and rms_norm."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._ops.adjacent_axes import over_adjacent_axes
-from tf_normops._ops.standardization import standardization_op
+from tf_normops._ops.standardization import call_with_default_weights
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
 from tf_normops._stock.standardize import rms_normalized, standardized
 from tf_normops._stock.vectors import Vectors
-from tf_normops._tensors import size
+from tf_normops._tensors import pull_back, size
 from tf_normops._types import TensorLike, Tensors
 
 
@@ -97,7 +99,7 @@ def _stock_layer_norm(
 ) -> Tensors:
     axes = list(range(axis, axis + num_axes))
     weights = _along(axes, x, scale), _along(axes, x, offset)
-    return [standardized(x, *weights, Vectors(axes), epsilon)]
+    return [standardized(x, *weights, Vectors(axes), epsilon).y]
 
 
 def _stock_rms_norm(
@@ -124,6 +126,38 @@ def _batched_inputs(_: tf.Operation, varies: list[bool]) -> Sequence[int] | None
     return None if any(varies[1:]) else [0]
 
 
-_ATTRS = ("axis", "num_axes", "epsilon")
-LAYER_NORM = standardization_op("LayerNorm", _ATTRS, _stock_layer_norm, True, _batched_inputs)
-RMS_NORM = standardization_op("RmsNorm", _ATTRS, _stock_rms_norm, False, _batched_inputs)
+def _has_static_counts(x: tf.Tensor, *_: object, axis: int, num_axes: int, **__: object) -> bool:
+    """XLA pads an axis whose size depends on data, and the kernel would count the padding."""
+    if not tracing_for_xla():
+        return True
+    return x.shape.rank is not None and bool(x.shape[axis:][:num_axes].is_fully_defined())
+
+
+def _record(name: str, stock: Callable[..., Tensors], has_offset: bool) -> Op:
+    """Its gradient op gets one too."""
+    attrs = ("axis", "num_axes", "epsilon")
+
+    def stock_gradient(x: tf.Tensor, scale: tf.Tensor, dy: tf.Tensor, **attrs: Any) -> Tensors:
+        # No gradient depends on the offset, so the gradient op does not take it.
+        inputs = [x, scale, tf.zeros_like(scale)] if has_offset else [x, scale]
+        return pull_back(functools.partial(stock, **attrs), inputs, [dy])
+
+    gradient_op = Op(f"{name}Grad", attrs, stock_gradient, float_attrs=("epsilon",))
+
+    def gradient(op: tf.Operation, dy: tf.Tensor) -> Tensors:
+        return list(gradient_op.raw(op.inputs[0], op.inputs[1], dy, *attrs_of(op, *attrs)))
+
+    return Op(
+        name,
+        attrs,
+        stock,
+        gradient,
+        _batched_inputs,
+        float_attrs=("epsilon",),
+        call_kernel=call_with_default_weights,
+        kernel_takes=_has_static_counts,
+    )
+
+
+LAYER_NORM = _record("LayerNorm", _stock_layer_norm, has_offset=True)
+RMS_NORM = _record("RmsNorm", _stock_rms_norm, has_offset=False)

@@ -89,7 +89,7 @@ class Op:
 
         `options` holds keywords for the stock form and `call_kernel` that are no attributes.
         """
-        if not self._runs_by_kernel(inputs, attrs):
+        if not self.runs_by_kernel(inputs, attrs):
             with tf.name_scope(name or self._raw_name.removeprefix("normops_")):
                 return self.stock_form(*inputs, **attrs, **(options or {}))
         if self.call_kernel is None:
@@ -102,7 +102,7 @@ class Op:
             keywords["target"] = devices.current_target()
         return self.stock(*inputs, **keywords)
 
-    def _runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: Attrs) -> bool:
+    def runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: Attrs) -> bool:
         # For anything but a tensor, tf.is_tensor takes as long as a small op.
         has_tensor_attrs = any(isinstance(value, tf.Tensor) for value in attrs.values())
         if has_tensor_attrs or not self.kernel_can_run():

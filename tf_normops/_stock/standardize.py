@@ -1,16 +1,25 @@
-"""Layer, RMS and group normalisation in stock ops. The weights broadcast against x."""
+"""Layer, RMS, group and batch normalisation in stock ops. The weights broadcast against x."""
 
 import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_normops._runtime.private_api import with_gradient
 from tf_normops._runtime.scopes import is_export
+from tf_normops._stock.activations import ACTIVATIONS
 from tf_normops._stock.vectors import Vectors, scaled
 from tf_normops._tensors import in_compute_type
 from tf_normops._types import Tensors
+
+
+class Standardized(NamedTuple):
+    y: tf.Tensor
+    # Gives the mean and the variance. It is a function so that no op is made for them unasked.
+    moments: Callable[[], Tensors]
 
 
 def standardized(
@@ -19,21 +28,45 @@ def standardized(
     offset: tf.Tensor | None,
     vectors: Vectors,
     epsilon: float | tf.Tensor,
-) -> tf.Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`"""
+    activation: str = "",
+) -> Standardized:
+    """`activation((x - mean) / sqrt(variance + epsilon) * scale + offset)`"""
     values = in_compute_type(x)
     # About a pivot, a large mean costs the sum no digits, and a constant vector's mean is exact.
     pivot = _pivot(x, vectors)
     if _takes_plain_ops(values, epsilon):
-        centered = values - (pivot + vectors.reduced(values - pivot, tf.reduce_mean))
+        mean = pivot + vectors.reduced(values - pivot, tf.reduce_mean)
+        centered = values - mean
+        squares = tf.square(centered)
         inverse_root = functools.partial(_plain_inverse_root, epsilon=epsilon)
-        y = centered * vectors.factors(tf.square(centered), inverse_root, scale)
+        y = centered * vectors.factors(squares, inverse_root, scale)
+
+        def moments() -> Tensors:
+            return [mean, vectors.reduced(squares, tf.reduce_mean)]
     else:
         centre = tf.stop_gradient(pivot + vectors.mean(values - pivot))
-        y = _normalized(values, centre, scale, vectors, epsilon)
+        y, moments = _normalized(values, centre, scale, vectors, epsilon)
+    return Standardized(activated(y, offset, activation, x.dtype), moments)
+
+
+def activated(
+    y: tf.Tensor, offset: tf.Tensor | None, activation: str, dtype: tf.DType
+) -> tf.Tensor:
+    """The last steps of a normalisation, from the scaled values on."""
     if offset is not None:
         y += offset
-    return tf.cast(y, x.dtype)
+    return tf.cast(ACTIVATIONS[activation](y), dtype)
+
+
+def inverse_deviation(variance: tf.Tensor, epsilon: float | tf.Tensor) -> tf.Tensor:
+    """It is 0 for a variance of 0 without an epsilon."""
+    if tf.is_tensor(epsilon):
+        epsilon = tf.cast(epsilon, variance.dtype)
+    square = variance + epsilon
+    if _is_floor(epsilon, square.dtype):
+        return tf.math.rsqrt(square)
+    is_zero = tf.equal(square, 0)
+    return tf.where(is_zero, square, tf.math.rsqrt(square + tf.cast(is_zero, square.dtype)))
 
 
 def rms_normalized(
@@ -45,7 +78,7 @@ def rms_normalized(
         inverse = _plain_inverse_root(vectors.reduced(tf.square(values), tf.reduce_mean), epsilon)
         y = scaled(values * inverse, scale)
     else:
-        y = _normalized(values, None, scale, vectors, epsilon)
+        y = _normalized(values, None, scale, vectors, epsilon).y
     return tf.cast(y, x.dtype)
 
 
@@ -55,7 +88,7 @@ def _normalized(
     scale: tf.Tensor | None,
     vectors: Vectors,
     epsilon: float | tf.Tensor,
-) -> tf.Tensor:
+) -> Standardized:
     """About the mean, which is near `centre`; or about 0 if there is no centre.
 
     TensorFlow's own gradient would pass through `dy * deviation` and `dy / deviation²`, either of
@@ -74,7 +107,8 @@ def _normalized(
         rest = vectors.mean(shifted)
         variance = vectors.mean(tf.math.squared_difference(centre, values)) - tf.square(rest)
         centered = shifted - rest
-    inverse = _inverse_root(variance, epsilon)
+    # A square that has overflowed gives NaN, and not 0.
+    inverse = tf.where(variance < math.inf, inverse_deviation(variance, epsilon), math.nan)
 
     def gradient(dy: tf.Tensor) -> Tensors:
         dy = tf.convert_to_tensor(dy)
@@ -102,7 +136,10 @@ def _normalized(
         return gradients
 
     inputs = [item for item in (values, scale, epsilon) if tf.is_tensor(item)]
-    return with_gradient([centered * scaled(inverse, scale)], inputs, gradient)[0]
+    (y,) = with_gradient([centered * scaled(inverse, scale)], inputs, gradient)
+    return Standardized(
+        y, lambda: [centre + rest, tf.where(variance < 0, tf.zeros_like(variance), variance)]
+    )
 
 
 def _takes_plain_ops(values: tf.Tensor, epsilon: float | tf.Tensor) -> bool:
@@ -140,14 +177,3 @@ def _plain_inverse_root(square: tf.Tensor, epsilon: float) -> tf.Tensor:
     if np.float16(min(epsilon, 1)) == 0:  # as it then is in an export with float16 weights
         square += tf.cast(square <= 0, square.dtype)
     return tf.math.rsqrt(square)
-
-
-def _inverse_root(square: tf.Tensor, epsilon: float | tf.Tensor) -> tf.Tensor:
-    """It is 0 for 0 without an epsilon. For a square that has overflowed it is NaN, and not 0."""
-    square += epsilon
-    if _is_floor(epsilon, square.dtype):
-        inverse = tf.math.rsqrt(square)
-    else:
-        is_zero = tf.equal(square, 0)
-        inverse = tf.where(is_zero, square, tf.math.rsqrt(square + tf.cast(is_zero, square.dtype)))
-    return tf.where(square < math.inf, inverse, math.nan)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_normops._tensors import maximum, size
 from tf_normops._types import Size
 
-# Where along each axis a vector is probed, as in cc/cpu/vectors/moments.h.
+# Where along each axis a vector is probed, as in cc/cpu/moments/moment_rule.h.
 _PROBE_SHARES = (0.29, 0.54, 0.83)
 
 # tf.reduce_sum or tf.reduce_mean.
@@ -59,7 +59,21 @@ class Vectors:
         return [size(values, axis) for axis in self._axes]
 
 
-class Groups(Vectors):
+class Channels(Vectors):
+    """All values of one channel, which lie along these axes."""
+
+    def within_channels(self, terms: tf.Tensor, reduce: Reduce = tf.reduce_sum) -> tf.Tensor:
+        return _reduced(terms, self._axes, reduce)
+
+    def across_channels(self, terms: tf.Tensor, reduce: Reduce = tf.reduce_sum) -> tf.Tensor:
+        return terms
+
+    def probe(self, x: tf.Tensor, number: int) -> tf.Tensor:
+        """The sum is over one value, or over none in an empty batch, whose mean is then 0."""
+        return tf.reduce_sum(super().probe(x, number), self._axes, keepdims=True)
+
+
+class Groups(Channels):
     """Each sample's values in a group of adjacent channels, at all positions.
 
     Only the sums of the channels are reshaped into groups. With the values themselves in that
@@ -70,9 +84,6 @@ class Groups(Vectors):
         super().__init__([axis for axis in range(1, rank) if axis != channel_axis])
         self._groups = groups
         self._group_size = group_size
-
-    def within_channels(self, terms: tf.Tensor, reduce: Reduce = tf.reduce_sum) -> tf.Tensor:
-        return _reduced(terms, self._axes, reduce)
 
     def across_channels(self, terms: tf.Tensor, reduce: Reduce = tf.reduce_sum) -> tf.Tensor:
         return self._of_each_group(terms, lambda groups: reduce(groups, 2, keepdims=True))
@@ -90,7 +101,7 @@ class Groups(Vectors):
         )
 
     def probe(self, x: tf.Tensor, number: int) -> tf.Tensor:
-        channels = super().probe(x, number)
+        channels = _probe(x, self._axes, number)
         return self._of_each_group(channels, lambda groups: _probe(groups, [2], number))
 
     def _sizes(self, values: tf.Tensor) -> list[Size]:

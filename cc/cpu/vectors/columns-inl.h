@@ -31,7 +31,7 @@ class Columns {
 
  public:
   Columns(const Op& op, const Plan& plan)
-      : tensors_(op, plan, plan.extents.inner),
+      : tensors_(op, plan.extents.size(), plan.extents.inner),
         stride_(plan.extents.inner),
         slab_(plan.extents.slab()) {
     assert(plan.extents.inner >= L && plan.At(0, 0).columns <= kMaxTileColumns);

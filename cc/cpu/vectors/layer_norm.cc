@@ -8,7 +8,7 @@
 
 #include "cc/core/moment_args.h"
 #include "cc/cpu/backend.h"
-#include "cc/cpu/vectors/moments.h"
+#include "cc/cpu/moments/moment_rule.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cc/cpu/vectors/layer_norm.cc"
@@ -21,7 +21,7 @@ namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
 // With d = x - pivot, u = d * inverse + bias. Only the gradient has the last two of each, and
-// its sum of g * d includes the gain of moments.h.
+// its sum of g * d includes the gain of moment_rule.h.
 enum Sum { kSumD, kSumDD, kSumG, kSumGD };
 enum Factor { kPivot, kInverse, kBias, kMeanG, kMeanGU };
 

@@ -33,7 +33,7 @@ class Packed {
 
  public:
   Packed(const Op& op, const Plan& plan)
-      : tensors_(op, plan, plan.grain()),
+      : tensors_(op, plan.extents.size(), plan.grain()),
         axis_(plan.extents.axis),
         inner_(plan.extents.inner),
         chunk_(plan.extents.slab() <= kPackedElements

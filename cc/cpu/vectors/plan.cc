@@ -19,7 +19,7 @@ constexpr int64_t kMinSummedVectors = 64;
 
 int64_t ColumnLimit(Extents extents, Plan::Work work) {
   const int64_t widest = kMaxTileColumns - kMaxLanes;
-  if (extents.axis > kTallAxis || work.one_pass) return widest;
+  if (extents.axis > kTallAxis) return widest;
   return std::clamp(extents.vectors() / kMinColumnTiles, kMinColumnRunBytes / work.element_bytes,
                     widest);
 }

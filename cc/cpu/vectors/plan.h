@@ -40,7 +40,6 @@ class Plan {
   struct Work {
     int64_t element_bytes;
     bool sums_channels;
-    bool one_pass;  // it only reduces or only writes, so a tile need not stay in cache
   };
 
   Plan(Extents extents, Work work, int pool_threads);

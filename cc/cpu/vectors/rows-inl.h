@@ -30,7 +30,7 @@ class Rows {
 
  public:
   Rows(const Op& op, const Plan& plan)
-      : tensors_(op, plan, plan.extents.axis), stride_(plan.extents.axis) {
+      : tensors_(op, plan.extents.size(), plan.extents.axis), stride_(plan.extents.axis) {
     assert(plan.extents.inner == 1 && plan.segments.size(0) >= L);
   }
 

@@ -29,6 +29,19 @@ HWY_INLINE void StorePlanes(const Vecs<F, kCount>& values, Planes<F> planes, int
   for (int k = 0; k < kCount; ++k) Store(values[k], planes[k] + i);
 }
 
+// What an op on storage type T gives for each SIMD vector of its inputs: a vector for each of its
+// outputs, and then terms that are summed for each channel.
+template <class T, int kOutputCount, int kTermCount = 0>
+struct Outputs {
+  using Stored = T;
+  using Terms = Vecs<Compute<T>, kTermCount>;
+  using Result = Vecs<Compute<T>, kOutputCount + kTermCount>;
+
+  static constexpr int kOutputs = kOutputCount;
+  static constexpr int kChannelTerms = kTermCount;
+  static constexpr bool kOptionalOutputs = false;  // whether one may be null
+};
+
 template <class Op>
 HWY_INLINE typename Op::Terms TermsOf(const typename Op::Result& result) {
   return Op::Terms::Of([&](int k) HWY_ATTR { return result[Op::kOutputs + k]; });
@@ -46,11 +59,12 @@ class Tensors {
   static constexpr int kStreamBytes = 16;
 
  public:
-  // `grain` divides every offset that a whole SIMD vector will be stored at.
-  Tensors(const Op& op, const Plan& plan, int64_t grain)
+  // Each has `size` elements. Any power of two that divides `grain` also divides every offset that
+  // a whole SIMD vector will be stored at.
+  Tensors(const Op& op, int64_t size, int64_t grain)
       : inputs_(op.inputs()), outputs_(op.outputs()) {
-    streams_ = plan.extents.size() * sizeof(T) >= kMinStreamedBytes &&
-               std::gcd(grain, L) * sizeof(T) % kStreamBytes == 0;
+    streams_ =
+        size * sizeof(T) >= kMinStreamedBytes && std::gcd(grain, L) * sizeof(T) % kStreamBytes == 0;
     for (const T* output : outputs_) {
       // An output that took over an input is in cache already.
       for (const T* input : inputs_) streams_ &= output != input;

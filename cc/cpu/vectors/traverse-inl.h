@@ -30,19 +30,12 @@ namespace {
 // and then the channel terms, which are summed over vectors into channel_output(). An op derives
 // from this class and replaces what it uses.
 template <class T, int kOutputCount, int kOperandCount = 0, int kTermCount = 0>
-struct OpDefaults {
-  using Stored = T;
+struct OpDefaults : Outputs<T, kOutputCount, kTermCount> {
   using F = Compute<T>;
   using Channel = Vecs<F, kOperandCount>;
-  using Terms = Vecs<F, kTermCount>;
-  using Result = Vecs<F, kOutputCount + kTermCount>;
 
-  static constexpr int kOutputs = kOutputCount;
   static constexpr int kChannelOperands = kOperandCount;
-  static constexpr int kChannelTerms = kTermCount;
-  static constexpr bool kOptionalOutputs = false;  // whether one may be null
   static constexpr bool kPivots = false;
-  static constexpr bool kOnePass = false;     // see Plan::Work
   static constexpr int64_t kChainLength = 8;  // terms added one after another in F
   static constexpr bool kStrided = true;      // whether `inner` can exceed 1
 
@@ -70,8 +63,7 @@ class Worker final : public TileWorker<typename Op::F> {
   }
   HWY_FLATTEN int64_t Write(const Tile& segment, Planes<F> factors,
                             Planes<F> channel_sums) override {
-    if constexpr (Op::kOutputs > 0) return traversal_.Write(op_, segment, factors, channel_sums);
-    return 0;
+    return traversal_.Write(op_, segment, factors, channel_sums);
   }
 
  private:
@@ -83,7 +75,7 @@ class Worker final : public TileWorker<typename Op::F> {
 template <class T, class Op>
 void Traverse(const Op& op, Extents extents, const ThreadPool& pool) {
   using F = typename Op::F;
-  const Plan::Work work{sizeof(T), op.channel_output().wanted(), Op::kOnePass};
+  const Plan::Work work{sizeof(T), op.channel_output().wanted()};
   const Plan plan(extents, work, pool.threads);
   const auto make_worker = [&]() HWY_ATTR -> std::unique_ptr<TileWorker<F>> {
     using Pointer = std::unique_ptr<TileWorker<F>>;

@@ -9,12 +9,12 @@
 // underflowed, the values are an outlier, and a scalar loop measures them again in a wider type.
 // Only the measuring differs: an outlier is written by the same loop as the others.
 //
-// A gradient sums dy * d in the same pass, before it knows the deviation. Small factors would make
-// that underflow, and no sum would show it. So d is first multiplied by a *gain*, a power of two
-// that brings the smallest deviation there can be up to 1. The products may overflow instead, but
-// that does show, and they are then summed again in the wider type.
-#ifndef NORMOPS_CPU_VECTORS_MOMENTS_H_
-#define NORMOPS_CPU_VECTORS_MOMENTS_H_
+// Layer normalisation sums dy * d in the same pass, before it knows the deviation. Small factors
+// would make that underflow, and no sum would show it. So d is first multiplied by a *gain*, a
+// power of two that brings the smallest deviation there can be up to 1. The products may overflow
+// instead, but that does show, and they are then summed again in the wider type.
+#ifndef NORMOPS_CPU_MOMENTS_MOMENT_RULE_H_
+#define NORMOPS_CPU_MOMENTS_MOMENT_RULE_H_
 
 #include <algorithm>
 #include <array>
@@ -51,7 +51,7 @@ struct Moments {
   F bias() const { return -shift * inverse; }
   Wide<F> Standardized(F x) const { return (Wide<F>{x} - pivot - shift) * inverse; }
 
-  F pivot, shift;
+  F pivot, shift, variance;
   F inverse;  // 1 / sqrt(variance + epsilon), or kOutlier
 };
 
@@ -92,11 +92,12 @@ class MomentRule {
   // It has no branches, so that a loop over it vectorises.
   NORMOPS_HOST_DEVICE Moments<F> FromSums(F pivot, F sum_d, F sum_dd) const {
     const F shift = sum_d * weight_;
-    const F square = sum_dd * weight_ - shift * shift + static_cast<F>(epsilon_);
+    const F variance = sum_dd * weight_ - shift * shift;
+    const F square = variance + static_cast<F>(epsilon_);
     const F inverse = 1 / std::sqrt(square);
     const bool close = shift * shift <= kMaxSquaredDeviations * square;
     const bool in_range = (square >= MinTrustedSquare<F>(1)) & (square <= Limits::max());
-    return {pivot, shift, close & in_range ? inverse : F{kOutlier}};
+    return {pivot, shift, std::max(variance, F{0}), close & in_range ? inverse : F{kOutlier}};
   }
 
   // For an outlier.
@@ -117,7 +118,7 @@ class MomentRule {
     const bool too_wide = std::sqrt(variance) > Limits::max() * Limits::epsilon();
     F inverse = too_wide ? Limits::quiet_NaN() : 1 / deviation;
     if (deviation < Limits::min()) inverse = 0;  // constant values without an epsilon
-    return {pivot, static_cast<F>(shift), inverse};
+    return {pivot, static_cast<F>(shift), static_cast<F>(variance), inverse};
   }
 
  private:
@@ -133,4 +134,4 @@ class MomentRule {
 
 }  // namespace normops::cpu
 
-#endif  // NORMOPS_CPU_VECTORS_MOMENTS_H_
+#endif  // NORMOPS_CPU_MOMENTS_MOMENT_RULE_H_
