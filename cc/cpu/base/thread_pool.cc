@@ -32,8 +32,8 @@ void RunWorkers(const ThreadPool& pool, int threads, int64_t tasks,
   // A helper that wakes after the loop has ended finds no task, and so touches only `progress`.
   const auto progress = std::make_shared<Progress>(workers);
   for (int64_t i = 0; i < workers; ++i) {
-    progress->ranges[i].next = tasks * i / workers;
-    progress->ranges[i].end = tasks * (i + 1) / workers;
+    progress->ranges[i].next = FirstTask(i, workers, tasks);
+    progress->ranges[i].end = FirstTask(i + 1, workers, tasks);
   }
   const auto take_part = [progress, work = &work](int64_t worker) {
     TaskQueue queue(progress->ranges, worker);

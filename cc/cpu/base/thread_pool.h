@@ -37,6 +37,11 @@ inline int ThreadsForPairs(double pairs, int64_t length, const ThreadPool& pool)
   return std::clamp<double>(pairs * (length + 8) / (256 << 10), 1, pool.threads);
 }
 
+// Where a worker's own range begins.
+inline int64_t FirstTask(int64_t worker, int64_t workers, int64_t tasks) {
+  return tasks * worker / workers;
+}
+
 // One thread's view of the tasks of a parallel loop.
 //
 // Each thread begins on a range of its own, and then helps with the others. So threads work far
@@ -81,6 +86,16 @@ template <class Task>
 void ParallelFor(const ThreadPool& pool, int threads, int64_t tasks, const Task& task) {
   RunWorkers(pool, threads, tasks, [&](TaskQueue& queue) {
     for (; !queue.empty(); queue.pop()) task(queue.front());
+  });
+}
+
+// For a second pass. Each thread begins at the end of its range, which may still be in its cache.
+template <class Task>
+void ParallelForBackwards(const ThreadPool& pool, int threads, int64_t tasks, const Task& task) {
+  const int64_t workers = std::min<int64_t>(threads, tasks);
+  ParallelFor(pool, threads, tasks, [&](int64_t i) {
+    const int64_t worker = ((i + 1) * workers - 1) / tasks;
+    task(FirstTask(worker, workers, tasks) + FirstTask(worker + 1, workers, tasks) - 1 - i);
   });
 }
 

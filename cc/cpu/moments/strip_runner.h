@@ -39,8 +39,14 @@ class StripRunner {
       return Planes<double>{&sums_[2 * block * stride], stride};
     };
     const LoopOperands<F> operands = Operands(last_factor, strip, pointers);
-    ForEachBlock(
-        [&](int64_t block) { loop(operands, plan_.BlockOf(strip, block), sums_of(block)); });
+    const auto sum = [&](int64_t block) {
+      loop(operands, plan_.BlockOf(strip, block), sums_of(block));
+    };
+    if (threads_ > 1) {
+      ParallelFor(pool_, threads_, plan_.blocks(), sum);
+    } else {
+      for (int64_t block = 0; block < plan_.blocks(); ++block) sum(block);
+    }
     // In the blocks' order, so that it does not matter which thread took which.
     for (int64_t block = 1; block < plan_.blocks(); ++block) {
       for (int k = 0; k < 2; ++k) {
@@ -55,7 +61,10 @@ class StripRunner {
   void Write(typename ChannelLoops<F>::Write loop, Factor last_factor, const Strip& strip,
              Pointers pointers) {
     const LoopOperands<F> operands = Operands(last_factor, strip, pointers);
-    ForEachBlock([&](int64_t block) { loop(operands, plan_.BlockOf(strip, block)); });
+    const auto write = [&](int64_t block) { loop(operands, plan_.BlockOf(strip, block)); };
+    // Backwards: if not all that the sums have read is still in cache, its end is.
+    if (threads_ > 1) return ParallelForBackwards(pool_, threads_, plan_.blocks(), write);
+    for (int64_t block = plan_.blocks() - 1; block >= 0; --block) write(block);
   }
 
  private:
@@ -69,12 +78,6 @@ class StripRunner {
       }
     }
     return {pointers.x, pointers.dy, pointers.output, tensor_size_, factors()};
-  }
-
-  template <class Visitor>
-  void ForEachBlock(Visitor visit) const {
-    if (threads_ > 1) return ParallelFor(pool_, threads_, plan_.blocks(), visit);
-    for (int64_t block = 0; block < plan_.blocks(); ++block) visit(block);
   }
 
   const ChannelPlan& plan_;
