@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PYTHONPATH := $(CURDIR)
 export BAZEL_FLAGS
 
-.PHONY: demo demo-triplet demo-two-tower test stress store bench bench-language-models bench-gpu-model gpu-check
+.PHONY: demo demo-triplet demo-two-tower test stress store bench bench-keras-hub bench-gpu-model gpu-check
 .PHONY: wheel dist test-dist test-install lint format build clean
 
 demo: build
@@ -43,17 +43,18 @@ store: build
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
 	$(BIN)/python -m benchmarks.normalization $(BENCH_FLAGS)
-	for name in standardization fused_models mining softmax classifier two_towers search index catalogue serving stock_forms stock_standardization; do \
+	for name in batch_norm image_models standardization fused_models mining softmax classifier two_towers search index catalogue serving stock_forms stock_standardization; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
-	for name in normalization_memory standardization mining softmax classifier catalogue stock_forms; do \
+	for name in image_models normalization_memory standardization mining softmax classifier catalogue stock_forms; do \
 		TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
 
 # Apart from .venv and without its dependencies, since tensorflow-text would replace TensorFlow.
-bench-language-models: export TF_CPP_MIN_LOG_LEVEL = 3
-bench-language-models: build .venv/.peers
+bench-keras-hub: export TF_CPP_MIN_LOG_LEVEL = 3
+bench-keras-hub: build .venv/.peers
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/keras-hub \
 		keras-hub-nightly kagglehub kagglesdk regex safetensors sentencepiece
 	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.language_models
+	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.pretrained_resnets
 
 bench-gpu-model: export TF_CPP_MIN_LOG_LEVEL = 3
 bench-gpu-model: .venv/.ready

@@ -20,7 +20,7 @@ tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow
 
 EPSILON = 1e-3
 BATCH = 16
-RIVALS = ("Keras", "Keras XLA", "FusedBatchNormV3", "PyTorch", "torch.compile")
+RIVALS = ("Keras", "Keras XLA", "FusedBatchNormV3", "PyTorch", "torch.compile", "ReLU")
 # By the model and its images' side: the layers whose inputs are taken.
 LAYERS = {
     ("MobileNetV2", 224): [
@@ -159,6 +159,7 @@ def main() -> None:
         dy = np.random.default_rng(0).standard_normal(case.x.shape, np.float32)
         runners = tf_runners(case, dy) | torch_runners(case, dy)
         check_agreement(runners, 5e-3)  # a few values fall on different sides of a ReLU's kink
+        runners["ReLU"] = tf_step(tf.nn.relu, [], tf.constant(case.x), tf.constant(dy))
         training.add(str(case), runners, rounds=5)
     inference = Table("Inference", "ReLU")
     for case in filter(lambda case: chosen(f"inference, {case}"), cases()):

@@ -39,12 +39,12 @@ def loss_case(name: str, ours: Any, line: Any, *specs: tf.TensorSpec) -> Case:
     return Case(name, plain.with_gradients(ours), plain.with_gradients(line), list(specs), 2)
 
 
-def search_case(metric: str) -> Case:
-    keys = np.zeros((1_000_000, 128), np.float32)
+def search_case(metric: str, queries: int, count: int, length: int) -> Case:
+    keys = np.zeros((count, length), np.float32)
     index, stored = tf_normops.layers.NearestNeighbors(10, metric), tf.Variable(keys)
     index.add(keys)
-    name = f"10 nearest by {metric}, 1,024 in a million"
-    return Case(name, index, lambda x: plain.top_products(x, stored), [points(1024)], 1)
+    name = f"10 nearest by {metric}, {queries:,} in {count:,} x {length}"
+    return Case(name, index, lambda x: plain.top_products(x, stored), [points(queries, length)], 1)
 
 
 def normalization_case(name: str, shape: list[int], dtype: tf.DType, **options: int) -> Case:
@@ -66,6 +66,26 @@ def normalization_case(name: str, shape: list[int], dtype: tf.DType, **options: 
     return Case(title, *steps, [tf.TensorSpec(shape, dtype)] * 2, 2)
 
 
+def fused_batch_norm_case(shape: list[int], dtype: tf.DType) -> Case:
+    """A model of that and a ReLU, against the same without `fuse`."""
+
+    def with_gradients(change: Callable[[keras.Model], object]) -> Callable[..., Any]:
+        policy = "float32" if dtype == tf.float32 else f"mixed_{dtype.name}"
+        parts = [keras.layers.BatchNormalization(dtype=policy), keras.layers.ReLU(dtype=policy)]
+        model = keras.Sequential([keras.Input(shape[1:], dtype=dtype.name), *parts])
+        change(model)
+
+        def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
+            y = model(x, training=True)
+            return [y, *tf.gradients(y, [x, *(w.value for w in model.trainable_weights)], dy)]
+
+        return step
+
+    title = f"fused BatchNormalization, {' x '.join(map(str, shape))}, {dtype.name}"
+    steps = with_gradients(tf_normops.fuse), with_gradients(lambda _: None)
+    return Case(title, *steps, [tf.TensorSpec(shape, dtype)] * 2, 2)
+
+
 def cases() -> Iterator[Case]:
     def labels(rows: int) -> tf.TensorSpec:
         return tf.TensorSpec([rows], tf.int32)
@@ -75,6 +95,7 @@ def cases() -> Iterator[Case]:
         yield normalization_case("RMSNormalization", [16_384, 768], dtype)
         yield normalization_case("GroupNormalization", [32, 56, 56, 128], dtype)
         yield normalization_case("GroupNormalization", [32, 128, 56, 56], dtype, axis=1)
+        yield fused_batch_norm_case([64, 56, 56, 128], dtype)
     for rows, dtype in [(4096, tf.float32), (8192, tf.bfloat16), (32_768, tf.float32)]:
         sides = [points(rows, dtype=dtype)] * 2
         yield loss_case(
@@ -88,7 +109,9 @@ def cases() -> Iterator[Case]:
     yield loss_case("hard triplet, 4,096", losses.triplet_hard_loss, plain.batch_hard, *batch)
     yield loss_case("semi-hard, 4,096", losses.triplet_semihard_loss, plain.batch_hard, *batch)
     yield loss_case("lifted, 4,096", losses.lifted_struct_loss, plain.lifted, *batch)
-    yield from map(search_case, ("dot", "euclidean"))
+    for metric in ("dot", "euclidean"):
+        yield search_case(metric, 1024, 1_000_000, 128)
+    yield search_case("dot", 768, 600_000, 96)
 
 
 def modelled(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> dict[str, float]:

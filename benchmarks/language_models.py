@@ -1,7 +1,7 @@
 """keras-hub's language models before and after `fuse`: that they agree, and how much they gain.
 
 Five are small and have random weights. T5-small has its real ones, and translates.
-`make bench-language-models` installs keras-hub and runs this.
+`make bench-keras-hub` installs keras-hub and runs this.
 """
 
 from collections.abc import Callable

@@ -1,52 +1,42 @@
-"""Takes a model of stock Keras layers, calls `fuse`, and prints its speed before and after."""
+"""Prints the speed of keras.applications' MobileNetV2 before and after `fuse`."""
 
-import time
+import statistics
+import timeit
 from collections.abc import Callable
 
 import keras
 import numpy as np
-from keras import layers
+from public_data import photographs
 
 import tf_normops
 
-BATCH, STEPS = 16, 8
+BATCH, SIDE, STEPS = 16, 160, 5
 
 
-def stock_model() -> keras.Model:
-    """The residual blocks of a diffusion model."""
-    images = keras.Input((32, 32, 3))
-    x = layers.Conv2D(64, 1)(images)
-    for _ in range(4):
-        activated = layers.Activation("swish")(layers.GroupNormalization(32)(x))
-        x = x + layers.Conv2D(64, 3, padding="same")(activated)
-    return keras.Model(images, layers.Conv2D(3, 1)(x))
-
-
-def milliseconds_a_batch(run: Callable[[], object]) -> float:
+def milliseconds(run: Callable[[], object]) -> float:
     run()  # which traces the step
-    start = time.perf_counter()
-    run()
-    return (time.perf_counter() - start) * 1e3 / STEPS
+    return 1e3 * statistics.median(timeit.repeat(run, number=1, repeat=STEPS))
 
 
-def report(title: str, model: keras.Model, noisy: np.ndarray, noise: np.ndarray) -> None:
-    step = milliseconds_a_batch(lambda: model.fit(noisy, noise, BATCH, verbose=0))
-    predict = milliseconds_a_batch(lambda: model.predict(noisy, BATCH, verbose=0))
+def report(title: str, model: keras.Model, images: np.ndarray) -> None:
+    step = milliseconds(lambda: model.train_on_batch(images, np.arange(BATCH)))
+    predict = milliseconds(lambda: model.predict_on_batch(images))
     print(f"{title}: {step:.0f} ms a training step, {predict:.0f} ms a prediction")
 
 
 def main() -> None:
-    images, noise = np.random.default_rng(0).standard_normal((2, BATCH * STEPS, 32, 32, 3), "f")
-    noisy = images + noise
-    model = stock_model()
-    model.compile("adam", "mse")
-    report("Keras's layers", model, noisy, noise)
+    # Random weights need no download, and run as fast as trained ones.
+    model = keras.applications.MobileNetV2((SIDE, SIDE, 3), weights=None)
+    model.compile(keras.optimizers.SGD(1e-4), "sparse_categorical_crossentropy")
+    images = photographs(BATCH, SIDE)
+    print(f"MobileNetV2 on {BATCH} images of {SIDE} x {SIDE}")
+    report("Keras's layers", model, images)
 
-    before = model(noisy[:BATCH])
+    before = model(images, training=True)
     count = tf_normops.fuse(model)
-    change = np.abs(model(noisy[:BATCH]) - before).max()
-    print(f"fuse changed {count} layers, and the output by at most {change:.0e}")
-    report("Fused", model, noisy, noise)
+    change = np.abs(model(images, training=True) - before).max()
+    print(f"fuse changed {count} layers, and the probabilities by at most {change:.0e}")
+    report("Fused", model, images)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,12 @@ def test_the_example_of_fuse_prints_both_speeds(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import fuse_a_model as example
 
-    monkeypatch.setattr(example, "BATCH", 1)
+    monkeypatch.setattr(example, "BATCH", 2)
+    monkeypatch.setattr(example, "SIDE", 32)
     monkeypatch.setattr(example, "STEPS", 1)
     example.main()
     printed = capsys.readouterr().out
-    assert "fuse changed 4 layers" in printed and printed.count("ms a training step") == 2
+    assert "fuse changed 52 layers" in printed and printed.count("ms a training step") == 2
 
 
 def test_the_triplet_example_plots_its_embeddings(tmp_path, monkeypatch):

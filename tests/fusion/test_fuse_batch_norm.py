@@ -106,14 +106,29 @@ def test_each_activation_runs_inside_its_norm(policy):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_a_mixed_policy_is_no_further_from_float32_than_it_was(policy):
-    def run(model):
-        return np.concatenate([array.ravel() for array in trained(model)])
+    """Over many short runs, since in any one a value may by chance fall across a kink."""
 
-    exact = run(network())
+    def runs(model):
+        model.compile(keras.optimizers.SGD(0.01), "mse", auto_scale_loss=False)
+        start, ends = model.get_weights(), []
+        for seed in range(24):
+            model.set_weights(start)
+            x, y = (
+                np.float32(normal((3, 8, *a.shape[1:]), "float32", seed)) for a in (IMAGES, TARGETS)
+            )
+            for batch in zip(x, y, strict=True):
+                model.train_on_batch(*batch)
+            results = [*model.get_weights(), model.predict_on_batch(x[0])]
+            ends.append(np.concatenate([array.ravel() for array in results]))
+        return np.array(ends)
+
+    exact = runs(network())
     ours, theirs = (
-        np.linalg.norm(run(m) - exact) for m in (fused(network(policy)), network(policy))
+        np.log(np.linalg.norm(runs(model) - exact, axis=1))
+        for model in (fused(network(policy)), network(policy))
     )
-    assert ours <= theirs
+    excess = ours - theirs
+    assert excess.mean() <= 2 * excess.std() / len(excess) ** 0.5  # two standard errors
 
 
 @pytest.mark.parametrize(
@@ -135,16 +150,21 @@ def test_on_two_replicas():
     on_mirrored("""
         from test_fuse_batch_norm import *
 
-        def run(change, samples, **options):
-            with strategy.scope():
-                model = change(network(**options))
-                return trained(model, IMAGES[:samples], TARGETS[:samples], batch_size=4)
+        with strategy.scope():
+            check_close(trained(fused(network()), batch_size=4), trained(network(), batch_size=4))
 
-        for options in ({}, {"synchronized": True}):
-            check_close(run(fused, 11, **options), run(lambda model: model, 11, **options))
+            # The last batch leaves one replica nothing, and that one must still predict.
+            model = fused(keras.Sequential([keras.Input((2,)), layers.BatchNormalization()]))
+            assert np.isfinite(trained(model, TARGETS[:9], TARGETS[:9], batch_size=4)[-1]).all()
 
-        # The last batch leaves one replica nothing.
-        assert all(np.isfinite(array).all() for array in run(fused, 9))
+            layer = layers.BatchNormalization(momentum=0, synchronized=True)
+            layer.build(IMAGES.shape)
+            fuse(layer)
+        halves = strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(IMAGES[context.replica_id_in_sync_group :: 2])
+        )
+        tf.function(lambda: strategy.run(lambda x: layer(x, training=True), [halves]))()
+        check_close([layer.moving_mean], [IMAGES.mean((0, 1, 2))])
         """)
 
 

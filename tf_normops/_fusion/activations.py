@@ -36,7 +36,8 @@ def merge_activations(layer: keras.Layer | None) -> None:
         if norms := _norms_read_only_by_activations(layer):
             layer._run_through_graph = _merging(layer._run_through_graph, norms)
     elif isinstance(layer, keras.Sequential) and "call" not in vars(layer):
-        if any(isinstance(item, _NORMS) for item in layer.layers):
+        has_a_norm = any(isinstance(item, _NORMS) for item in layer.layers)
+        if has_a_norm:
             layer.call = _merging_at_each_call(layer)
 
 

@@ -1,6 +1,5 @@
 """What the records of layer, RMS and group normalisation have in common."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf

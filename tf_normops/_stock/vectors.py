@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_normops._tensors import maximum, size
 from tf_normops._types import Size
 
-# Where along each axis a vector is probed, as in cc/cpu/moments/moment_rule.h.
+# Where along each axis a vector is probed, as in cc/cpu/vectors/moments/moment_rule.h.
 _PROBE_SHARES = (0.29, 0.54, 0.83)
 
 # tf.reduce_sum or tf.reduce_mean.
