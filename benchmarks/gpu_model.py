@@ -118,6 +118,8 @@ def modelled(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> dict[s
     compiled = tf.function(lambda *inputs: function(*inputs), jit_compile=True, autograph=False)
     inputs = [tf.zeros(spec.shape, spec.dtype) for spec in specs]
     program = compiled.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
+    # TensorFlow copies an updated variable by an op that StableHLO lacks.
+    program = program.replace("mhlo.copy", "stablehlo.convert")
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": ""}
     command = [os.environ["JAX_PYTHON"], "-P", MODEL]
     done = subprocess.run(

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 from unittest import mock
 
 from benchmarks.common.table import Table, chosen  # isort: skip
@@ -19,6 +20,7 @@ import tensorflow as tf
 from benchmarks.common import charts, real_data
 from benchmarks.common.steps import traced
 from benchmarks.common.timing import Runner
+from tf_normops import nearest_neighbors
 from tf_normops._retrieval import sketches
 from tf_normops.layers import NearestNeighbors
 
@@ -96,6 +98,9 @@ def compare(
             "ours": in_turn(traced(index, tensors[0]), tensors),
             "no sketches": in_turn(traced(plain, tensors[0]), tensors),
         }
+        if rows > 1 and len(keys) < 100_000:
+            function = traced(partial(nearest_neighbors, k=K), tensors[0], stored)
+            runners["the function"] = partial(function, tensors[0], stored)
         if graph is not None:
             runners["HNSW"] = in_turn(graph.search, arrays)
         if rows == 1:
@@ -149,8 +154,43 @@ def drifted_keys(table: Table) -> None:
         table.add(f"keys that have drifted, {rows} at once", runners)
 
 
+def small_batches() -> None:
+    table = Table("Small batches among the glosses", "no sketches")
+    queries, keys = np.split(real_data.glosses(), [QUERIES])
+    indexes = {"ours": filled(keys)[0], "no sketches": filled_without_sketches(keys)[0]}
+    for rows in (2, 4, 8, 16, 32, 64, 128):
+        tensors = list(map(tf.constant, np.split(queries[:896], 896 // rows)))
+        runners = {form: in_turn(traced(i, tensors[0]), tensors) for form, i in indexes.items()}
+        table.add(f"{rows} at once", runners)
+
+
+def awkward_keys() -> None:
+    """One query, beside the same search of ordinary keys."""
+    table = Table("Awkward keys among the glosses", "ordinary")
+    queries, keys = np.split(real_data.glosses(), [QUERIES])
+    tensors = list(map(tf.constant, np.split(queries, QUERIES)))
+
+    def runner(keys: np.ndarray, k: int = K, **options: Any) -> Runner:
+        index = NearestNeighbors(k, **options)
+        index.add(keys, np.arange(len(keys)) // 2)
+        return in_turn(traced(index, tensors[0]), tensors)
+
+    blanked = keys * np.float32(np.arange(len(keys)) % 10 > 0)[:, None]
+    far_first = np.concatenate([np.full_like(keys[:1], 9999), keys[1:]])
+    pairs = {
+        "cosine, a tenth of them zero": [runner(x, metric="cosine") for x in (blanked, keys)],
+        "a first key of 9999": [runner(far_first), runner(keys)],
+    }
+    for k in (4000, 16_000):
+        pairs[f"distinct ids, k = {k:,}"] = [runner(keys, k, distinct_ids=True), runner(keys, k)]
+    for case, (ours, ordinary) in pairs.items():
+        table.add(case, {"ours": ours, "ordinary": ordinary})
+
+
 def main() -> None:
-    table = Table("The 10 nearest", "HNSW", "no sketches", "bare matmul", "an empty call")
+    table = Table(
+        "The 10 nearest", "HNSW", "no sketches", "the function", "bare matmul", "an empty call"
+    )
     for name, load in [("images", real_data.images), ("glosses", real_data.glosses)]:
         if chosen(name):
             queries, keys = np.split(load(), [QUERIES])
@@ -164,6 +204,10 @@ def main() -> None:
         compare(table, "queries unlike the keys", noise[:QUERIES], real_data.glosses())
     if chosen("keys that have drifted"):
         drifted_keys(table)
+    if chosen("small batches"):
+        small_batches()
+    if chosen("awkward keys"):
+        awkward_keys()
 
 
 if __name__ == "__main__":

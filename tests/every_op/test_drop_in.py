@@ -60,7 +60,11 @@ def test_axis_and_epsilon_as_tensors(function):
 def test_a_symbolic_keras_tensor_names_the_layer(op):
     with pytest.raises(TypeError, match=r"symbolic Keras tensor.*layers\.\w+$") as raised:
         op.function(*(keras.Input(batch_shape=shape or (1,)) for shape in op.shapes))
-    assert str(raised.value).rpartition(".")[2] in [*tf_normops.layers.__all__, "Lambda"]
+    assert str(raised.value).rpartition(".")[2] in [
+        *tf_normops.layers.__all__,
+        "Lambda",
+        "BatchNormalization",
+    ]
 
 
 @every_op

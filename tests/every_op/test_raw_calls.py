@@ -37,7 +37,9 @@ def raw_calls():
             if node.type == "Normops>SearchV2" and node.inputs[4].shape[1]:
                 RECORDS["Normops>Search"].raw(*node.inputs[:9], False, "dot")
         for node in graph.get_operations():
-            if node.type.startswith("Normops>"):
+            # What was measured holds only for the x that it came from.
+            is_measured = "num_measured" in node.node_def.attr and node.get_attr("num_measured")
+            if node.type.startswith("Normops>") and not is_measured:
                 nodes.setdefault(node.type, node)
         return {name: list(node.inputs) for name, node in nodes.items()}
 

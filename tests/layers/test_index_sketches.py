@@ -9,6 +9,7 @@ import tensorflow as tf
 from harness import counter
 from processes import ROOT
 from reference import normal
+from screening import forced_screen
 from simd_targets import screen_target  # noqa: F401
 
 import tf_normops
@@ -47,7 +48,7 @@ def check_sketched_search(search, queries, keys, metric="euclidean"):
 def test_they_run_on_every_target(screen_target, metric):  # noqa: F811
     index = NearestNeighbors(3, metric)
     index.add(KEYS)
-    for rows in (1, 3) if screen_target.startswith("NEON") else (1, 3, 21):
+    for rows in (1, 3) if screen_target.startswith("NEON") else (1, 3, 5, 21):
         check_sketched_search(index, QUERIES[:rows], KEYS, metric)
 
 
@@ -78,6 +79,53 @@ def test_keys_that_are_not_finite_or_very_long_do_not_spoil_the_axes():
     keys[1] *= 1e30
     index.add(keys)
     check_sketched_search(index, QUERIES[:2], keys)
+
+
+@pytest.mark.parametrize("rows", [1, 21])
+def test_zero_keys_do_not_defeat_them_for_the_cosine(rows):
+    keys, index = KEYS.copy(), NearestNeighbors(3, "cosine")
+    keys[::4] = 0
+    index.add(keys)
+    check_sketched_search(index, QUERIES[:rows], keys, "cosine")
+
+
+def test_zero_keys_are_found_where_all_others_point_away():
+    keys, index = KEYS + np.float32(20), NearestNeighbors(3, "cosine")
+    keys[[9, 5000, 7000, 8999]] = 0
+    index.add(keys)
+    with forced_screen("sketched_tasks"):
+        distances, ids = index(np.r_[-keys[:6], keys[9:10]])
+    np.testing.assert_array_equal(ids, [[9, 5000, 7000]] * 6 + [[0, 1, 2]])
+    np.testing.assert_array_equal(distances, 1)
+
+
+@pytest.mark.parametrize(("length", "capacity"), [(LENGTH, None), (LENGTH, 10_000), (48, 10_000)])
+def test_a_far_first_key_does_not_carry_the_centre_off(length, capacity):
+    keys, index = KEYS[:, :length].copy(), NearestNeighbors(3, capacity=capacity)
+    keys[0] = 9999
+    index.add(keys[:1])
+    index.add(keys[1:])
+    np.testing.assert_allclose(columns(index).centre, keys[1:].mean(0), atol=1.5)
+    before = counter("screened_tasks")
+    index(QUERIES[:1, :length])
+    tf_normops.nearest_neighbors(QUERIES[:, :length], keys, 3)
+    assert counter("screened_tasks") >= before + 2
+
+
+@pytest.mark.parametrize("distinct_ids", [False, True])
+def test_a_batch_starts_from_nominees_that_it_may_get(screen_target, distinct_ids):  # noqa: F811
+    """Each query's nearest keys, which would give too tight a bound, are filtered out or alike."""
+    keys = np.repeat(KEYS[:3000], 3, 0)
+    ids, categories = np.arange(9000) // 3, np.arange(9000)[:, None] // 3 % 2
+    queries, wanted = keys[: 70 * 3 : 3], np.arange(70)[:, None] // 2 % 2
+    index = NearestNeighbors(6, distinct_ids=distinct_ids)
+    index.add(keys, ids, categories)
+    with forced_screen("sketched_tasks"):
+        found = index(queries, exclude=np.arange(70)[:, None], where=wanted)[1]
+    distances = np.linalg.norm(np.float64(queries)[:, None] - KEYS[:3000], axis=2)
+    distances[np.eye(70, 3000, dtype=bool) | (wanted != np.arange(3000) % 2)] = np.inf
+    expected = np.repeat(np.argsort(distances, 1), 1 if distinct_ids else 3, 1)
+    np.testing.assert_array_equal(found, expected[:, :6])
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

@@ -220,5 +220,5 @@ def test_moments_must_be_a_pair(moments):
 
 
 def test_a_symbolic_input_is_pointed_to_fuse():
-    with pytest.raises(TypeError, match=r"keras\.layers\.BatchNormalization.*fuse"):
+    with pytest.raises(TypeError, match=r"fuse.*keras\.layers\.BatchNormalization"):
         batch_norm(keras.Input((4,)))

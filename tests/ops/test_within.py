@@ -11,6 +11,7 @@ from reference import DTYPES, HARD_KINDS, METRICS, hard_points, normal
 
 from tf_normops import nearest_neighbors, neighbors_within
 from tf_normops._ops.search import eager_parts
+from tf_normops.layers import NearestNeighbors
 
 every_metric = pytest.mark.parametrize("metric", [*METRICS, "dot"])
 
@@ -124,3 +125,21 @@ def test_a_large_k_puts_nan_last_and_then_unfilled_places(form):
     distances, indices = nearest_neighbors([[0.0]] * 2, keys, 100, exclude=[3, 4])
     np.testing.assert_array_equal(indices[1], [1, 2, 5, 6, *range(8, 100), 7, 0, -1, -1])
     np.testing.assert_array_equal(distances[1, -4:], [np.inf, np.nan, np.inf, np.inf])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("keys_for_an_id", [1, 3, 40])
+@pytest.mark.parametrize("metric", ["euclidean", "dot"])
+def test_a_large_k_of_distinct_ids_sorts_whole_rows(metric, keys_for_an_id):
+    """An id's keys lie close together. With 40 of them, there are fewer ids than places."""
+    k, ids = 300, np.arange(6000) // keys_for_an_id * 2**33
+    keys = normal((6000, 8), "float64")[ids // 2**33] + normal((6000, 8), "float64", 1) / 100
+    queries = normal((3, 8), "float64", 2)
+    index = NearestNeighbors(k, metric, distinct_ids=True, dtype="float64")
+    index.add(keys, ids)
+    before = counter("deep_searches")
+    found = index(queries)[1].numpy()
+    assert counter("deep_searches") == before + 1
+    for row, order in zip(found, nearest_neighbors(queries, keys, 6000, metric)[1], strict=True):
+        expected = list(dict.fromkeys(ids[order]))[:k]
+        assert row.tolist() == expected + [-1] * (k - len(expected))

@@ -216,6 +216,7 @@ def test_the_screen(dtype):
     rng = generator(dtype)
     for form, metric in [(0, "euclidean"), (1, "cosine"), (2, "dot")] * (10 if FULL else 1):
         rows, extra_keys, extra_length, k = sizes(rng, 40, 500, 60, 8, product=50_000)
+        rows += 5 * (form > 0)  # which is enough for tiles and for nominees
         count, length, k = 2048 + extra_keys, 32 + extra_length, k + 1
         kind = rng.choice(HARD_KINDS[:4])
         x, y = (hard_points(kind, (n, length), dtype, n) for n in (rows, count))

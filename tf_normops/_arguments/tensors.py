@@ -35,7 +35,7 @@ def _why_not_dense(function: str, value: object) -> str | None:
     if not (kind.__module__.startswith("keras.") and kind.__name__ == "KerasTensor"):
         return None
     if function == "batch_norm":
-        advice = "use keras.layers.BatchNormalization, and call tf_normops.fuse on the model"
+        advice = "let tf_normops.fuse speed up the layer keras.layers.BatchNormalization"
     elif function in _LAYERS:
         advice = f"use the layer tf_normops.layers.{_LAYERS[function]}"
     else:

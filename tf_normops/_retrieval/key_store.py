@@ -235,9 +235,9 @@ class KeyStore:
             return False
         if len(kept.columns.codes) < kept.rows:  # a rebuilding has failed after it dropped them
             return False
-        has_room_for_axes = kept.columns.axes.shape[1] > 0
-        if has_room_for_axes and size >= max(2 * kept.built_size, MIN_SKETCHED_KEYS):
-            return False  # they are fitted again
+        has_codes = kept.columns.codes.shape[1] > 0
+        if has_codes and size >= max(2 * kept.built_size, MIN_SKETCHED_KEYS):
+            return False  # their centre, and the sketches' axes, are fitted again
         if end > kept.rows or size < _MIN_VALID_SHARE * end:
             return False
         # A stock search that is under way multiplies the spare rows too, and takes them as finite.

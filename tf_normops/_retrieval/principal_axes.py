@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_normops._ops.search import Columns, search
 from tf_normops._retrieval import buffers
 from tf_normops._retrieval.sketches import WIDTH_STEP
+from tf_normops._runtime import library
 from tf_normops._runtime.private_api import array_view
 from tf_normops._tensors import HOST
 
@@ -22,8 +23,8 @@ _ITERATIONS = 2
 # beat is about that of this many.
 _TRIAL_QUERIES = 32
 _TRIAL_K = 40
-# Costs, in the time for one byte of one sketch. A survivor's codes lie apart from the others', so
-# it pays for a wait on memory and then for each of its bytes.
+# Costs, in the time for one byte of one sketch. For a single query, a survivor pays for a wait on
+# memory and then for each of its bytes. In a batch its cost depends on the CPU.
 _TAIL_COST = 24
 _SURVIVOR_WAIT = 1500
 _SURVIVOR_BYTE_COST = 2.5
@@ -49,6 +50,10 @@ def fitted_axes(table: Columns, metric: str, max_width: int) -> np.ndarray:
         table, np.concatenate([query_rows, neighbors[:, -1], sample_rows]), metric
     )
     queries, rivals, sample = np.split(points, [_TRIAL_QUERIES, 2 * _TRIAL_QUERIES])
+    # The kernel settles a zero query at once, though every key would survive against it.
+    asks = queries.any(1) | ("euclidean" in metric)
+    if asks.any():
+        queries, rivals = queries[asks], rivals[asks]
     basis = _leading_directions(sample, max_width)
     width = _cheapest_width(basis, queries, rivals, sample, metric)
     # A random rotation evens the projections out, so that one step suits all their codes.
@@ -94,11 +99,12 @@ def _cheapest_width(
     )
     # The product with the query at which a key is as good as the rival.
     needed = np.einsum("ij,ij->i", queries, rivals)[:, None]
-    if metric != "dot":
+    if "euclidean" in metric:
         needed = needed + (sample_squares - rival_squares[:, None]) / 2
 
     length = len(basis)
-    survivor_cost = _SURVIVOR_WAIT + _SURVIVOR_BYTE_COST * length
+    alone = _SURVIVOR_WAIT + _SURVIVOR_BYTE_COST * length
+    survivor_cost = (alone + library.survivor_cost() * length) / 2
     costs = {0: _MAX_COST_SHARE * length}
     products = np.zeros((len(queries), len(sample)), np.float32)
     query_parts = queries @ basis

@@ -22,6 +22,8 @@ from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
 # Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
 PIECE_COORDINATES = 2**20
 _KEYS_FOR_THE_CENTRE = 256
+# A key that is so many times as far from their median as the typical one is left out of it.
+_OUTLIER_SPREADS = 8
 
 
 def key_count(part: Columns) -> int:
@@ -58,6 +60,18 @@ def _squares(keys: tf.Tensor) -> tf.Tensor:
         if not (array_view(plain) < min_safe_square(plain)).any():
             return plain
     return key_squares(keys, "cosine")
+
+
+def _mean_without_outliers(keys: np.ndarray) -> np.ndarray:
+    """One key far from the others would carry the mean off, and make all their codes coarse."""
+    if not len(keys):
+        return np.zeros(keys.shape[1])
+    keys = np.nan_to_num(keys.astype(np.float64), posinf=0, neginf=0)
+    with np.errstate(all="ignore"):
+        spreads = np.abs(keys - np.quantile(keys, 0.5, 0, method="lower")).sum(1)
+        limit = _OUTLIER_SPREADS * np.quantile(spreads, 0.5, method="lower")
+    usual = keys[spreads <= limit]
+    return np.asarray((usual / len(usual)).sum(0))
 
 
 def rows_for(keys: int) -> int:
@@ -135,10 +149,8 @@ class Layout:
             return table
         size = int(table.used)
         sample = buffers.take_rows(table.keys, slice(0, size, size // _KEYS_FOR_THE_CENTRE + 1))
-        sample = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
-        mean = (sample / max(len(sample), 1)).sum(0)
         centre = buffers.zeros([self.length], table.centre.dtype, self.device)
-        buffers.write_rows(centre, 0, mean)
+        buffers.write_rows(centre, 0, _mean_without_outliers(sample))
 
         no_keys = buffers.take_rows(table.keys, slice(0))
         width = encode_keys(no_keys, centre, self.metric).shape[1]

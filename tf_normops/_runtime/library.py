@@ -47,6 +47,14 @@ def _ask(symbol: str) -> str | None:
     return str(function().decode())
 
 
+def survivor_cost() -> float:
+    """On this CPU. cc/cpu/search/sketches.cc says in what unit."""
+    assert functions is not None
+    function = functions["tf_normops_survivor_cost"]
+    function.restype = ctypes.c_double
+    return float(function())
+
+
 def build_info() -> dict[str, Any]:
     """Describes the compiled library.
 

@@ -148,7 +148,9 @@ class Points {
     F* const values = copy_.data() + i * length_;
     const F square = RowSum<Product>(values, values, length_);
     Direction<F> direction{1, 1 / std::sqrt(square), square, false};
-    if (OutOfRange(square, MinTrustedSquare<F>(length_))) {
+    if (square == 0 && RowIsZero(values, length_)) {  // which is common, and needs no rescaling
+      direction.inverse = 0;
+    } else if (OutOfRange(square, MinTrustedSquare<F>(length_))) {
       direction = RescaledDirection<F>(Strided<F>{values, 1}, length_, 0);
     }
     const Vec<F> unit = hn::Set(Tag<F>(), direction.unit);

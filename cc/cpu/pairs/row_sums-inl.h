@@ -61,6 +61,15 @@ HWY_INLINE bool RowsAreEqual(const F* x, const F* y, int64_t length) {
   return hn::AllTrue(Tag<F>(), equal);
 }
 
+template <class F>
+HWY_INLINE bool RowIsZero(const F* x, int64_t length) {
+  auto is_zero = hn::FirstN(Tag<F>(), kLanes<F>);
+  ForEachVec<F>(0, length, [&](auto at, int64_t) HWY_ATTR {
+    is_zero = hn::And(is_zero, hn::Eq(at.Load(x), hn::Zero(Tag<F>())));
+  });
+  return hn::AllTrue(Tag<F>(), is_zero);
+}
+
 // Calls visit(lane) for each lane that is set, in ascending order.
 template <class F, class Visitor>
 HWY_INLINE void ForEachLane(hn::Mask<Tag<F>> mask, Visitor visit) {

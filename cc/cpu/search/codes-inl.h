@@ -18,10 +18,19 @@ HWY_BEFORE_NAMESPACE();
 namespace normops::cpu::HWY_NAMESPACE {
 namespace {
 
-inline float TailSize(CodeForm form, double norm, double residual) {
+constexpr float TailSize(CodeForm form, double norm, double residual) {
   if (form == CodeForm::kProduct) return norm;
   return (norm * norm * (1 - kSquareSlack) - residual * residual * (1 + kSquareSlack)) / 2;
 }
+
+struct Coded {
+  CodeTail tail;
+  float norm;
+};
+
+// A zero vector is at a cosine distance of 1 from every vector. So it stands as a unit vector that
+// is orthogonal to all others, whose codes are 0.
+constexpr Coded kNoDirection{{1, 0, TailSize(CodeForm::kDirection, 1, 0), 0}, 1};
 
 class Encoder {
   static constexpr Tag<float> d{};
@@ -32,11 +41,6 @@ class Encoder {
   static constexpr float kMinPeak = 0x1p-30, kMaxPeak = 0x1p30;
 
  public:
-  struct Coded {
-    CodeTail tail;
-    float norm;
-  };
-
   explicit Encoder(const CodeSpace& space) : space_(space) {}
 
   const CodeSpace& space() const { return space_; }
@@ -57,6 +61,10 @@ class Encoder {
     if (!(peak <= kMaxPeak)) {
       std::memset(codes, 128, padded);
       return {{1, NAN, 0, 0}, 0};
+    }
+    if (peak == 0 && space_.form == CodeForm::kDirection) {
+      std::memset(codes, 128, padded);
+      return kNoDirection;
     }
     // First to 16 bits: the upper byte is then the code, and the lower one what that leaves out.
     const float to_fine = 127 * 256 / std::max(peak, kMinPeak);

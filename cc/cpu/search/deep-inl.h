@@ -53,9 +53,16 @@ class DeepWorker {
   };
 
   HWY_NOINLINE void Rank(int64_t query, const F* row) {
-    int64_t count = Keep(query, row, CutOff(row));
-    if (count < args_.k) count = Keep(query, row, NAN);
-    Sort(row, count);
+    // A filter, or keys that share their ids, may leave too few before the first cut-off.
+    int64_t count = 0;
+    for (int64_t wanted = args_.k; count < args_.k; wanted *= 4) {
+      const F cut_off = CutOff(row, wanted);
+      count = Keep(query, row, cut_off);
+      if (count < args_.k && !std::isnan(cut_off)) continue;
+      Sort(row, count);
+      if (args_.distinct_ids && args_.ids) count = KeepBestOfEachId();
+      if (std::isnan(cut_off)) break;
+    }
     F* const distances = static_cast<F*>(args_.distances) + query * args_.k;
     int64_t* const indices = args_.indices + query * args_.k;
     const F sign = args_.by_product ? -1 : 1;
@@ -65,10 +72,30 @@ class DeepWorker {
     }
   }
 
-  // Three standard deviations past where the k-th best is expected. NaN if that is past the end.
-  F CutOff(const F* row) {
+  // Moves them to the front of the sorted entries, up to k of them, and returns their number.
+  int64_t KeepBestOfEachId() {
+    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+    const int bits = hwy::CeilLog2(std::min<int64_t>(args_.k, entries_.size() + 1)) + 1;
+    keys_by_id_.assign(size_t{1} << bits, -1);
+    int64_t count = 0;
+    for (size_t i = 0; i < entries_.size() && count < args_.k; ++i) {
+      const int64_t id = args_.ids[entries_[i].key];
+      size_t slot = id * kGoldenRatio >> (64 - bits);
+      while (keys_by_id_[slot] >= 0 && args_.ids[keys_by_id_[slot]] != id) {
+        slot = (slot + 1) & (keys_by_id_.size() - 1);
+      }
+      if (keys_by_id_[slot] >= 0) continue;
+      keys_by_id_[slot] = entries_[i].key;
+      entries_[count++] = entries_[i];
+    }
+    return count;
+  }
+
+  // Three standard deviations past where the last of so many best keys is expected. NaN if that is
+  // past the end.
+  F CutOff(const F* row, int64_t wanted) {
     const int64_t size = std::min<int64_t>(args_.y_rows / 16, 256);
-    const double expected = 1.0 * size * args_.k / args_.y_rows;
+    const double expected = 1.0 * size * wanted / args_.y_rows;
     const int64_t rank = expected + 3 * std::sqrt(expected) + 1;
     if (rank >= size) return NAN;
     F sample[256];
@@ -136,6 +163,7 @@ class DeepWorker {
   Scratch<int32_t> keys_;
   Scratch<Entry> entries_, spare_;
   std::vector<int32_t> starts_;
+  std::vector<int32_t> keys_by_id_;  // a hash table, with -1 in its empty slots
 };
 
 template <class Metric>

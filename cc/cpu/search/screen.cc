@@ -56,7 +56,8 @@ HWY_INLINE CodeTail TailOf(const uint8_t* key, int64_t padded) {
   return tail;
 }
 
-// With the lanes along the two rows. Meanwhile it asks for the row so many bytes ahead.
+// With the lanes along the two rows. Meanwhile it may ask for the row so many bytes ahead.
+template <bool kPrefetches>
 HWY_INLINE bool RulesOut(const Screen& screen, int64_t q, const uint8_t* key, int64_t ahead) {
   const int64_t padded = RoundUp(screen.space.length, kCodeChunk);
   const int8_t* const query = screen.rows.data() + q * padded;
@@ -66,12 +67,14 @@ HWY_INLINE bool RulesOut(const Screen& screen, int64_t q, const uint8_t* key, in
   };
   int64_t c = 0;
   for (; c + 8 * L <= padded; c += 8 * L) {
-    for (int64_t line = 0; line < 8 * L; line += 64) Prefetch(key, ahead + c + line);
+    for (int64_t line = 0; kPrefetches && line < 8 * L; line += 64) Prefetch(key, ahead + c + line);
     even = add(c, even);
     odd = add(c + 4 * L, odd);
   }
-  Prefetch(key, ahead + c);
-  Prefetch(key, ahead + padded + sizeof(CodeTail) - 1);
+  if (kPrefetches) {
+    Prefetch(key, ahead + c);
+    Prefetch(key, ahead + padded + sizeof(CodeTail) - 1);
+  }
   if (c + 4 * L <= padded) {
     even = add(c, even);
     c += 4 * L;
@@ -95,15 +98,37 @@ void RunByRows(const Screen& screen, const uint8_t* codes, const int32_t* signat
     for (int64_t q = 0; q < screen.count; ++q) {
       const Pattern pattern{screen.pattern_bits[q], screen.pattern_masks[q]};
       if (signatures && !pattern.Matches(signatures[k])) continue;
-      if (RulesOut(screen, q, codes + k * bytes, 2048)) continue;
+      if (RulesOut<true>(screen, q, codes + k * bytes, 2048)) continue;
       survivors.push_back({uint16_t(q), uint16_t(k)});
     }
   }
 }
 
-void ThinSurvivors(const Screen& screen, const uint8_t* codes, std::vector<Survivor>& survivors) {
+// Where most keys have a survivor, their codes are fetched in order, a little ahead of the need.
+void ThinManySurvivors(const Screen& screen, const uint8_t* codes, int64_t keys,
+                       std::vector<Survivor>& survivors) {
+  const int64_t bytes = CodeBytes(screen.space.length);
+  const int64_t step = CeilDiv(keys * bytes, 64 * survivors.size()) * 64;
+  int64_t fetched = 0;
+  const auto fetch_up_to = [&](int64_t end) {
+    for (; fetched < std::min(end, keys * bytes); fetched += 64) Prefetch(codes, fetched);
+  };
+  fetch_up_to(kCachedKeys * bytes);
+  size_t kept = 0;
+  for (const Survivor pair : survivors) {
+    fetch_up_to(fetched + step);
+    survivors[kept] = pair;
+    kept += !RulesOut<false>(screen, pair.query, codes + pair.key * bytes, 0);
+  }
+  survivors.resize(kept);
+}
+
+void ThinSurvivors(const Screen& screen, const uint8_t* codes, int64_t keys,
+                   std::vector<Survivor>& survivors) {
+  if (static_cast<int64_t>(survivors.size()) > keys)
+    return ThinManySurvivors(screen, codes, keys, survivors);
   // The keys lie far apart, so the processor would not fetch the next ones by itself.
-  constexpr size_t kAhead = 3;
+  constexpr size_t kAhead = 4;
   const int64_t bytes = CodeBytes(screen.space.length);
   const size_t count = survivors.size();
   for (size_t i = 0; i < std::min(kAhead, count); ++i) {
@@ -114,7 +139,7 @@ void ThinSurvivors(const Screen& screen, const uint8_t* codes, std::vector<Survi
     const Survivor pair = survivors[i];
     const int64_t ahead = (survivors[std::min(i + kAhead, count - 1)].key - pair.key) * bytes;
     survivors[kept] = pair;
-    kept += !RulesOut(screen, pair.query, codes + pair.key * bytes, ahead);
+    kept += !RulesOut<true>(screen, pair.query, codes + pair.key * bytes, ahead);
   }
   survivors.resize(kept);
 }
@@ -275,8 +300,8 @@ bool Screen::Run(const uint8_t* key_codes, const int32_t* signatures, int64_t ke
 }
 
 HWY_EXPORT(ThinSurvivors);
-void Screen::Thin(const uint8_t* key_codes, std::vector<Survivor>& survivors) const {
-  HWY_DYNAMIC_DISPATCH(ThinSurvivors)(*this, key_codes, survivors);
+void Screen::Thin(const uint8_t* key_codes, int64_t keys, std::vector<Survivor>& survivors) const {
+  HWY_DYNAMIC_DISPATCH(ThinSurvivors)(*this, key_codes, keys, survivors);
 }
 
 }  // namespace normops::cpu

@@ -46,6 +46,10 @@ struct Survivor {
   uint16_t query, key;
 };
 
+// All queries pass the sketches of so many keys while those are in the first-level cache. So their
+// survivors come together too.
+inline constexpr int64_t kCachedKeys = 64;
+
 // The queries' side of the test, for a block of queries.
 struct QueryBounds {
   // From now on a key is out if its entry, a squared distance or a negated product, is above this.
@@ -79,7 +83,7 @@ struct Screen : QueryBounds {
   bool Run(const uint8_t* key_codes, const int32_t* signatures, int64_t keys, int64_t limit,
            std::vector<Survivor>& survivors) const;
   // Tests only these pairs, and leaves those that survive.
-  void Thin(const uint8_t* key_codes, std::vector<Survivor>& survivors) const;
+  void Thin(const uint8_t* key_codes, int64_t keys, std::vector<Survivor>& survivors) const;
 
   Scratch<int8_t> panels = {};
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "cc/core/search_args.h"
@@ -32,6 +33,10 @@ bool Screens(const SearchArgs& args) {
 // Few and long parts of the keys, since each must fill its heaps anew. That costs a screen most of
 // all: from 512 queries to a thread on, more than it does for every thread to encode every key.
 int64_t MinPart(const SearchArgs& args, const ThreadPool& pool) {
+  // With codes made beforehand, it is enough that each thread has a panel of queries.
+  if (Screens(args) && args.codes && args.x_rows >= Screen::kPanelQueries * pool.threads) {
+    return args.y_rows;
+  }
   if (!Screens(args) || args.x_rows < 256) return 256 * args.k;
   return args.x_rows >= 512 * pool.threads ? args.y_rows : 1024 * args.k;
 }
@@ -39,10 +44,13 @@ int64_t MinPart(const SearchArgs& args, const ThreadPool& pool) {
 // Whether to sort whole rows. That is shared out by query, so a large search needs many of those.
 // For very long points a tile's products are too coarse to be returned.
 bool IsDeep(const SearchArgs& args) {
+  if (args.k < 64 || args.y_rows >= (int64_t{1} << 31) || screen_is_forced) return false;
+  if (args.by_product && args.length > 4096) return false;
+  // A heap of distinct ids looks through all its keys for each that comes in.
+  const bool is_distinct = args.distinct_ids && args.ids;
+  if (is_distinct && 128.0 * args.k * args.k > 1.0 * args.y_rows * args.length) return true;
   const bool fills_threads = args.x_rows >= kManyThreads || args.x_rows * args.y_rows < 2048 * 2048;
-  return args.k >= 64 && args.y_rows / 128 < args.k && args.y_rows < (int64_t{1} << 31) &&
-         fills_threads && !(args.by_product && args.length > 4096) && !args.distinct_ids &&
-         !screen_is_forced;
+  return args.y_rows / 128 < args.k && fills_threads;
 }
 
 template <class T>
@@ -56,18 +64,34 @@ void VisitSearchMetric(const SearchArgs& args, Visitor visit) {
   VisitMetric(args.metric, [&](auto core) { visit(TypeTag<DistanceMetric<F, decltype(core)>>()); });
 }
 
-// The mean of a sample of the keys. Any centre gives the same results, but this one small codes.
+// The mean of a sample of the keys. Any centre gives the same results, but this one small codes. A
+// key far from the others would carry it off, so only the nearer three quarters count.
 std::vector<float> SampledCentre(const SearchArgs& args) {
-  constexpr int64_t kSample = 64;
-  std::vector<float> centre(args.length);
-  Points<float> key({args.dtype, args.y, args.length}, {}, kRowsOnly);
-  for (int64_t i = 0; i < kSample; ++i) {
-    key.Load({i * args.y_rows / kSample, i * args.y_rows / kSample + 1});
-    for (int64_t c = 0; c < args.length; ++c) {
-      centre[c] += std::isfinite(key.row(0)[c]) ? key.row(0)[c] / kSample : 0;
+  constexpr int64_t kSample = 64, kKept = kSample * 3 / 4;
+  int64_t rows[kSample];
+  for (int64_t i = 0; i < kSample; ++i) rows[i] = i * args.y_rows / kSample;
+  Points<float> keys({args.dtype, args.y, args.length, rows}, {}, kRowsOnly);
+  keys.Load({0, kSample});
+  const auto mean_of = [&](const int64_t* chosen, int64_t count) HWY_ATTR {
+    std::vector<float> mean(args.length);
+    for (int64_t i = 0; i < count; ++i) {
+      const float* const key = keys.row(chosen[i]);
+#pragma omp simd
+      for (int64_t c = 0; c < args.length; ++c)
+        mean[c] += std::isfinite(key[c]) ? key[c] / count : 0;
     }
+    return mean;
+  };
+  int64_t order[kSample];
+  std::iota(order, order + kSample, 0);
+  const std::vector<float> rough = mean_of(order, kSample);
+  float squares[kSample];
+  for (int64_t i = 0; i < kSample; ++i) {
+    const float square = RowSum<SquaredDifference>(keys.row(i), rough.data(), args.length);
+    squares[i] = std::isnan(square) ? std::numeric_limits<float>::infinity() : square;
   }
-  return centre;
+  std::sort(order, order + kSample, [&](int64_t i, int64_t j) { return squares[i] < squares[j]; });
+  return mean_of(order, kKept);
 }
 
 std::vector<float> CentreFor(CodeForm form, const void* given, int64_t length) {

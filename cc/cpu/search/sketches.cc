@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #include "cc/cpu/search/sketches.h"
 
@@ -27,6 +29,10 @@ namespace {
 struct Rest {
   // Turns the tail of the projections' codes, and their norm, into the sketch's. Returns its norm.
   double AddTo(CodeTail& tail, double norm) const {
+    if (has_no_direction) {
+      tail = kNoDirection.tail;
+      return kNoDirection.norm;
+    }
     tail.rest = length;
     tail.residual += error;
     return std::sqrt(norm * norm + double{tail.rest} * tail.rest);
@@ -34,6 +40,7 @@ struct Rest {
 
   double length;
   double error;  // of all of S; NaN if nothing can be said of the vector
+  bool has_no_direction = false;
 };
 
 // Projects a few points at a time, with a chunk of the axes in registers.
@@ -87,7 +94,7 @@ class Projector {
     const float square = RowSum<Product>(to, to, length);
     if (!(square <= 0x1p60f)) return NAN;
     if (space_.form != CodeForm::kDirection) return square;
-    if (square < 0x1p-60f) return NAN;
+    if (square < 0x1p-60f) return RowIsZero(point, length) ? 0 : NAN;
     const Vec<float> inverse = hn::Set(d, 1 / std::sqrt(square));
     ForEachVec<float>(
         0, length, [&](auto at, int64_t) HWY_ATTR { at.Store(hn::Mul(at.Load(to), inverse), to); });
@@ -117,6 +124,7 @@ class Projector {
   }
 
   Rest RestOf(double square, const float* projections) const {
+    if (square == 0 && space_.form == CodeForm::kDirection) return {0, 0, true};
     const double projected = RowSum<Product>(projections, projections, axes_.width);
     const double length = std::sqrt(std::max(square - projected, 0.0));
     // The last term is for squares that have underflowed.
@@ -159,12 +167,17 @@ void SketchQueries(SketchScreen& screen, const float* queries) {
 // The sketches of a SIMD vector of keys.
 class KeyLanes {
  public:
-  static constexpr int64_t kWordBytes = 4 * kPanelSketches;
-
-  KeyLanes(const uint8_t* panels, int64_t first_key, int64_t width)
+  KeyLanes(const uint8_t* panels, uint64_t first_key, int64_t width)
       : words_(panels + first_key / kPanelSketches * kPanelSketches * CodeBytes(width) +
                first_key % kPanelSketches * 4),
         width_(width) {}
+
+  // Those of a later vector, where a vector is a whole panel.
+  HWY_INLINE KeyLanes Next(int vectors) const {
+    KeyLanes next = *this;
+    next.words_ += vectors * kPanelSketches * (width_ + sizeof(CodeTail));
+    return next;
+  }
 
   // The four bytes of each from this one on.
   HWY_INLINE KeyBytes Word(int64_t byte) const {
@@ -180,84 +193,205 @@ class KeyLanes {
   int64_t width_;
 };
 
-// So many queries' bits for a vector of keys fill a word.
-constexpr int kTileQueries = std::min<int>(8, 64 / L);
+// A tile is some queries, whose quads are broadcast, against SIMD vectors of keys. With VNNI it
+// needs many sums that do not wait for each other. Without, the quads of a chunk take up registers
+// too.
+constexpr bool kHasVnni = HWY_ARCH_X86 && kHasQuadProducts;
+constexpr int kTileQueries = kHasVnni ? 4 : 8;
+constexpr int kTileVectors = kHasVnni ? 4 : L == kPanelSketches ? 2 : 1;
 
-// Returns bit q * L + lane for each pair that is not ruled out.
-template <int kQueries>
-HWY_INLINE uint64_t TestTile(const SketchScreen& screen, int64_t query, KeyLanes keys,
-                             const int32_t* signatures) {
+// What it costs a large batch to put a survivor through the screen by itself, in pairs of the
+// screen's tiles. The faster those multiply, the more it is.
+double SurvivorCostInABatch() { return L == kPanelSketches ? 10 : 5; }
+
+// Calls visit(q, v, product, keys) with the products of query q and vector v of the keys.
+template <int kQueries, int kVectors, class Visitor>
+HWY_INLINE void MultiplyTile(const SketchScreen& screen, int64_t query, const uint8_t* panels,
+                             int64_t key, Visitor visit) {
   const int64_t width = screen.axes.width;
   const int8_t* const rows = &screen.rows[query * width];
-  Sums sums[kQueries];
-  HWY_UNROLL(8)
-  for (int q = 0; q < kQueries; ++q) sums[q] = hn::Set(d32, screen.offsets[query + q]);
-  for (int64_t c = 0; c < width; c += kCodeChunk) {
-    KeyBytes quads[kChunkQuads];
-    HWY_UNROLL(4)
-    for (int i = 0; i < kChunkQuads; ++i) {
-      quads[i] = keys.Word(c + 4 * i);
+  static_assert(kVectors == 1 || L == kPanelSketches);
+  const KeyLanes keys(panels, key, width);
+  Sums sums[kQueries * kVectors];
+  HWY_UNROLL(16)
+  for (int i = 0; i < kQueries * kVectors; ++i) {
+    sums[i] = hn::Set(d32, screen.offsets[query + i / kVectors]);
+  }
+  constexpr int kQuads = kHasVnni && kVectors > 1 ? 1 : kChunkQuads;
+  for (int64_t c = 0; c < width; c += 4 * kQuads) {
+    KeyBytes quads[kVectors * kQuads];
+    HWY_UNROLL(8)
+    for (int i = 0; i < kVectors * kQuads; ++i) {
+      quads[i] = keys.Next(i / kQuads).Word(c + 4 * (i % kQuads));
       if (kQueries == 1) keys.PrefetchAhead(c + 4 * i);  // a batch has them in cache
     }
-    HWY_UNROLL(8)
-    for (int q = 0; q < kQueries; ++q) {
-      sums[q] = AddChunk(
-          [&](int i) HWY_ATTR { return quads[i]; },
-          [&](int i) HWY_ATTR { return BroadcastQuad(query_bytes, rows + q * width + c + 4 * i); },
-          sums[q]);
+    HWY_UNROLL(16)
+    for (int i = 0; i < kQueries * kVectors; ++i) {
+      const int8_t* const row = rows + i / kVectors * width + c;
+      sums[i] = AddQuads<kQuads>(
+          [&](int quad) HWY_ATTR { return quads[i % kVectors * kQuads + quad]; },
+          [&](int quad) HWY_ATTR { return BroadcastQuad(query_bytes, row + 4 * quad); }, sums[i]);
     }
   }
-  const Vec<float> step = keys.Tail(offsetof(CodeTail, step));
-  const Vec<float> residual = keys.Tail(offsetof(CodeTail, residual));
-  const Vec<float> size = keys.Tail(offsetof(CodeTail, size));
-  const Vec<float> rest = keys.Tail(offsetof(CodeTail, rest));
-  uint64_t out = 0;
-  HWY_UNROLL(8)
-  for (int q = 0; q < kQueries; ++q) {
-    Vec<float> reach = hn::Mul(hn::Set(d, screen.b[query + q]), size);
-    reach = hn::MulAdd(hn::Set(d, screen.a[query + q]), residual, reach);
-    reach = hn::MulAdd(hn::Set(d, screen.rests[query + q]), rest, reach);
-    reach = hn::MulAdd(hn::ConvertTo(d, sums[q]), step, reach);
-    out |= hn::BitsFromMask(d, hn::Lt(reach, hn::Set(d, screen.c[query + q]))) << q * L;
-  }
-  for (int q = 0; signatures && q < kQueries; ++q) {
-    const Sums differences =
-        hn::Xor(hn::LoadU(d32, signatures), hn::Set(d32, screen.pattern_bits[query + q]));
-    const Sums wrong = hn::And(differences, hn::Set(d32, screen.pattern_masks[query + q]));
-    out |= hn::BitsFromMask(d32, hn::Ne(wrong, hn::Zero(d32))) << q * L;
-  }
-  return ~out & ~uint64_t{0} >> (64 - kQueries * L);
-}
-
-template <int kQueries>
-HWY_NOINLINE void TestKeys(const SketchScreen& screen, int64_t query, const uint8_t* panels,
-                           const int32_t* signatures, Range keys,
-                           std::vector<Survivor>& survivors) {
-  for (int64_t first = 0; first < keys.size(); first += L) {
-    const KeyLanes lanes(panels, keys.begin + first, screen.axes.width);
-    uint64_t kept =
-        TestTile<kQueries>(screen, query, lanes, signatures ? signatures + first : nullptr);
-    for (; kept != 0; kept &= kept - 1) {
-      const size_t bit = hwy::Num0BitsBelowLS1Bit_Nonzero64(kept);
-      const int64_t key = first + bit % L;
-      if (key < keys.size()) survivors.push_back({uint16_t(query + bit / L), uint16_t(key)});
-    }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kQueries * kVectors; ++i) {
+    visit(i / kVectors, i % kVectors, hn::ConvertTo(d, sums[i]), keys.Next(i % kVectors));
   }
 }
 
-bool RunSketches(const SketchScreen& screen, const uint8_t* panels, const int32_t* signatures,
-                 Range keys, int64_t limit, std::vector<Survivor>& survivors) {
+// Calls visit(a tile's queries, its vectors, its first query, its first key) for all pairs, until
+// go_on() is false. The first two are constants.
+template <class Visitor, class GoOn>
+HWY_INLINE bool ForEachTile(int64_t queries, Range keys, Visitor visit, GoOn go_on) {
   assert(keys.begin % L == 0);
-  for (int64_t query = 0; query < screen.count;) {
-    if (query + kTileQueries <= screen.count) {
-      TestKeys<kTileQueries>(screen, query, panels, signatures, keys, survivors);
-      query += kTileQueries;
-    } else {
-      TestKeys<1>(screen, query++, panels, signatures, keys, survivors);
+  using std::integral_constant;
+  const int64_t tiled_queries = queries - queries % kTileQueries;
+  for (int64_t first = keys.begin; first < keys.end; first += kCachedKeys) {
+    const int64_t end = RoundUp(std::min(first + kCachedKeys, keys.end), L);
+    for (int64_t query = 0; query < tiled_queries; query += kTileQueries) {
+      int64_t key = first;
+      for (; key + kTileVectors * L <= end; key += kTileVectors * L) {
+        visit(integral_constant<int, kTileQueries>(), integral_constant<int, kTileVectors>(), query,
+              key);
+      }
+      for (; kTileVectors > 1 && key < end; key += L) {
+        visit(integral_constant<int, kTileQueries>(), integral_constant<int, 1>(), query, key);
+      }
     }
-    if (static_cast<int64_t>(survivors.size()) > limit) return false;
+    int64_t query = tiled_queries;
+    for (; kTileQueries > 4 && query + 4 <= queries; query += 4) {
+      for (int64_t key = first; key < end; key += L) {
+        visit(integral_constant<int, 4>(), integral_constant<int, 1>(), query, key);
+      }
+    }
+    for (; query < queries; ++query) {
+      for (int64_t key = first; key < end; key += L) {
+        visit(integral_constant<int, 1>(), integral_constant<int, 1>(), query, key);
+      }
+    }
+    if (!go_on()) return false;
   }
   return true;
+}
+
+HWY_INLINE auto Mismatches(const SketchScreen& screen, int64_t query, const int32_t* signatures) {
+  const Sums differences =
+      hn::Xor(hn::LoadU(d32, signatures), hn::Set(d32, screen.pattern_bits[query]));
+  const Sums wrong = hn::And(differences, hn::Set(d32, screen.pattern_masks[query]));
+  return hn::RebindMask(d, hn::Ne(wrong, hn::Zero(d32)));
+}
+
+// Some of a tile's pairs, with a bit for each. Bit 0 is that of `first`. The keys follow it, and
+// after 2^row_shift of them the next query.
+struct PairBits {
+  HWY_INLINE Survivor TakeLowest() {
+    const int bit = hwy::Num0BitsBelowLS1Bit_Nonzero64(bits), row = bit >> row_shift;
+    bits &= bits - 1;
+    return {uint16_t(first.query + row), uint16_t(first.key + bit - (row << row_shift))};
+  }
+
+  uint64_t bits;
+  Survivor first;
+  int row_shift;
+};
+
+// Appends the words of a tile that have a pair which is not ruled out. It takes no branch on that,
+// since about half of them do.
+template <int kQueries, int kVectors>
+HWY_INLINE PairBits* TestTile(const SketchScreen& screen, int64_t query, const uint8_t* panels,
+                              const int32_t* signatures, int64_t first_key, int64_t place,
+                              PairBits* kept) {
+  constexpr int kRowBits = kVectors * L, kWordQueries = std::min(64 / kRowBits, kQueries);
+  const float *const a = &screen.a[query], *const b = &screen.b[query], *const c = &screen.c[query];
+  const float* const rests = &screen.rests[query];
+  uint64_t out[kQueries / kWordQueries] = {};
+  const auto mark = [&](int q, int v, hn::Mask<Tag<float>> mask) HWY_ATTR {
+    out[q / kWordQueries] |= hn::BitsFromMask(d, mask) << (q % kWordQueries * kRowBits + v * L);
+  };
+  const auto test = [&](int q, int v, Vec<float> product, KeyLanes keys) HWY_ATTR {
+    Vec<float> reach = hn::Mul(hn::Set(d, b[q]), keys.Tail(offsetof(CodeTail, size)));
+    reach = hn::MulAdd(hn::Set(d, a[q]), keys.Tail(offsetof(CodeTail, residual)), reach);
+    reach = hn::MulAdd(hn::Set(d, rests[q]), keys.Tail(offsetof(CodeTail, rest)), reach);
+    reach = hn::MulAdd(product, keys.Tail(offsetof(CodeTail, step)), reach);
+    mark(q, v, hn::Lt(reach, hn::Set(d, c[q])));
+  };
+  MultiplyTile<kQueries, kVectors>(screen, query, panels, first_key + place, test);
+  if (signatures != nullptr) {
+    HWY_UNROLL(16)
+    for (int i = 0; i < kQueries * kVectors; ++i) {
+      const int q = i / kVectors, v = i % kVectors;
+      mark(q, v, Mismatches(screen, query + q, signatures + place + v * L));
+    }
+  }
+  HWY_UNROLL(4)
+  for (int word = 0; word < kQueries / kWordQueries; ++word) {
+    const uint64_t bits = ~out[word] & ~uint64_t{0} >> (64 - kWordQueries * kRowBits);
+    *kept = {bits,
+             {uint16_t(query + word * kWordQueries), uint16_t(place)},
+             int(hwy::FloorLog2(kRowBits))};
+    kept += bits != 0;
+  }
+  return kept;
+}
+
+HWY_FLATTEN bool RunSketches(const SketchScreen& screen, const uint8_t* panels,
+                             const int32_t* signatures, Range keys, int64_t limit,
+                             std::vector<Survivor>& survivors) {
+  Scratch<PairBits> words(screen.count * (kCachedKeys / L) + 1);
+  PairBits* kept = words.data();
+  const auto test = [&](auto queries, auto vectors, int64_t query, int64_t key) HWY_ATTR {
+    kept = TestTile<queries, vectors>(screen, query, panels, signatures, keys.begin,
+                                      key - keys.begin, kept);
+  };
+  // Each round takes one pair from every word that is left. A loop over one word's pairs would end
+  // where the processor cannot foresee it.
+  const auto list_survivors = [&]() HWY_ATTR {
+    while (kept > words.data()) {
+      const PairBits* const end = std::exchange(kept, words.data());
+      const size_t listed = survivors.size();
+      survivors.resize(listed + (end - kept));
+      Survivor* next = &survivors[listed];
+      for (const PairBits* from = words.data(); from < end; ++from) {
+        PairBits word = *from;
+        const Survivor pair = word.TakeLowest();
+        *next = pair;
+        next += pair.key < keys.size();
+        *kept = word;
+        kept += word.bits != 0;
+      }
+      survivors.resize(next - survivors.data());
+    }
+    return static_cast<int64_t>(survivors.size()) <= limit;
+  };
+  return ForEachTile(screen.count, keys, test, list_survivors);
+}
+
+HWY_FLATTEN void NominateKeys(const SketchScreen& screen, const uint8_t* panels,
+                              const int32_t* signatures, Range keys, Nominees& nominees) {
+  const auto nominate = [&](auto queries, auto vectors, int64_t query, int64_t key) HWY_ATTR {
+    const auto offer = [&](int q, int v, Vec<float> product, KeyLanes lanes) HWY_ATTR {
+      const int64_t first = key + v * L;
+      const int64_t place = nominees.PlaceOf(query + q, first);
+      // The rests are taken as orthogonal. The residual only brings in its NaN, if it has one.
+      Vec<float> score = hn::Mul(hn::Zero(d), lanes.Tail(offsetof(CodeTail, residual)));
+      score =
+          hn::MulAdd(hn::Set(d, screen.b[query + q]), lanes.Tail(offsetof(CodeTail, size)), score);
+      score = hn::MulAdd(product, lanes.Tail(offsetof(CodeTail, step)), score);
+      const Vec<float> best = hn::Load(d, &nominees.scores[place]);
+      auto is_better = hn::Gt(score, best);
+      if (signatures != nullptr) {
+        is_better =
+            hn::AndNot(Mismatches(screen, query + q, signatures + first - keys.begin), is_better);
+      }
+      hn::Store(hn::IfThenElse(is_better, score, best), d, &nominees.scores[place]);
+      int32_t* const rounds = &nominees.rounds[place];
+      const Sums round = hn::Set(d32, first >> nominees.place_bits);
+      hn::Store(hn::IfThenElse(hn::RebindMask(d32, is_better), round, hn::Load(d32, rounds)), d32,
+                rounds);
+    };
+    MultiplyTile<queries, vectors>(screen, query, panels, key, offer);
+  };
+  ForEachTile(screen.count, keys, nominate, [] { return true; });
 }
 
 }  // namespace
@@ -292,12 +426,30 @@ bool SketchScreen::Run(const uint8_t* panels, const int32_t* signatures, Range k
   return HWY_DYNAMIC_DISPATCH(RunSketches)(*this, panels, signatures, keys, limit, survivors);
 }
 
+HWY_EXPORT(NominateKeys);
+void SketchScreen::Nominate(const uint8_t* panels, const int32_t* signatures, Range keys,
+                            Nominees& nominees) const {
+  assert(keys.size() % kPanelSketches == 0);
+  HWY_DYNAMIC_DISPATCH(NominateKeys)(*this, panels, signatures, keys, nominees);
+}
+
+HWY_EXPORT(SurvivorCostInABatch);
+// Python weighs the widths by it.
+extern "C" double tf_normops_survivor_cost() {
+  return HWY_DYNAMIC_DISPATCH(SurvivorCostInABatch)();
+}
+
 double SketchScreen::MaxSurvivingShare() const {
-  // In the time that Screen::Run takes for one coordinate of one pair. For few queries that has no
-  // tiles either, and a survivor costs more only because its codes lie apart from the others'.
-  const double length = space.length;
-  const double survivor_cost = count <= Screen::kFewQueries ? 2 * length : 3 * length + 600;
-  return (length - axes.width) / survivor_cost;
+  // In the time that Screen::Run takes for one pair. For few queries that has no tiles either, and
+  // a survivor costs more only because its codes lie apart from the others'.
+  if (count <= Screen::kFewQueries)
+    return (1 - 1.0 * axes.width / space.length) / (1.5 + count / 2.0);
+  // The screen's tiles take as long with some lanes empty.
+  const double filled = 1.0 * count / RoundUp(count, Screen::kPanelQueries);
+  const double own_cost = filled * (axes.width + 2 * sizeof(CodeTail)) / space.length;
+  // In a small batch, few survivors find their key's codes in cache.
+  const double survivor_cost = tf_normops_survivor_cost() * (count < 128 ? 1.5 : 1);
+  return (1 - own_cost) / std::max(filled * survivor_cost, 4.0);
 }
 
 }  // namespace normops::cpu

@@ -31,6 +31,7 @@
 #include <vector>
 
 #include "cc/core/search_args.h"
+#include "cc/cpu/search/nominees.h"
 #include "cc/cpu/search/screen.h"
 
 namespace normops::cpu {
@@ -46,6 +47,9 @@ struct SketchScreen : QueryBounds {
   // The signatures are those of the range, up to a whole vector.
   bool Run(const uint8_t* panels, const int32_t* signatures, Range keys, int64_t limit,
            std::vector<Survivor>& survivors) const;
+  // Offers whole panels of keys to each query's nominees. Its bounds must have been set.
+  void Nominate(const uint8_t* panels, const int32_t* signatures, Range keys,
+                Nominees& nominees) const;
   // Beyond this share of the pairs, Screen::Thin on the survivors costs more than the stage saves.
   double MaxSurvivingShare() const;
 

@@ -61,6 +61,10 @@ class SearchWorker {
   static constexpr int64_t kSurvivorCost = 6;
   // The sketches take whole blocks, of about so many keys together.
   static constexpr int64_t kMinSketchedKeys = 512, kMaxSketchedKeys = 2048;
+  // The nominees come from one key in so many, but from so many at least for each of the k.
+  static constexpr int64_t kKeysForASample = 32, kMinSamples = 32;
+  // The processor goes on through a longer key by itself.
+  static constexpr int64_t kMaxPrefetchedBytes = 4096;
 
  public:
   explicit SearchWorker(const SearchJob<F>& job)
@@ -103,7 +107,8 @@ class SearchWorker {
       }
     }
     // A heap that is empty rules nothing out.
-    Backoff by_screen(job_.matches ? 0 : 1), by_sketches(1);
+    const bool has_bounds = job_.matches || BoundByNominees();
+    Backoff by_screen(has_bounds ? 0 : 1), by_sketches(has_bounds ? 0 : 1);
     ForEachBlockSpreadOut(task.keys, StretchKeys(), [&](Range stretch) HWY_ATTR {
       job_.pool.ThrowIfCancelled();
       if (job_.matches) job_.matches->Add(found_);
@@ -146,8 +151,7 @@ class SearchWorker {
   // A zero query has the same cosine, or product, with every finite key.
   bool TiesWithAllKeys(int64_t query) const {
     if (args_.code_form() == CodeForm::kOffset) return false;
-    const F* const row = blocks_.queries.row(query);
-    return std::all_of(row, row + args_.length, [](F value) { return value == 0; });
+    return RowIsZero(blocks_.queries.row(query), args_.length);
   }
 
   // No bound can rule out a key that ties, so each would be measured. But ties go to the lower
@@ -160,6 +164,53 @@ class SearchWorker {
       if (!std::isnan(Heap(query).bound())) break;
     }
     settled_[query] = true;
+  }
+
+  // Fills each heap with the distance that its query's nominees reach, but with no keys. The search
+  // will meet the nominees again, or better keys. Returns false where that would not pay.
+  HWY_NOINLINE bool BoundByNominees() {
+    if (!sketches_ || args_.x_rows <= Screen::kFewQueries) return false;
+    const int64_t sampled = std::max(task_.keys.size() / kKeysForASample, kMinSamples * args_.k);
+    if (sampled > task_.keys.size() / 4 && !screen_is_forced) return false;
+    CatchUpScreen();
+    nominees_.Reset(task_.queries.size(), args_.k);
+    int64_t seen = 0;
+    ForEachBlockSpreadOut(task_.keys, StretchKeys(), [&](Range stretch) HWY_ATTR {
+      if (seen > sampled) return;
+      job_.pool.ThrowIfCancelled();
+      stretch.end -= stretch.size() % kPanelSketches;
+      sketches_->Nominate(args_.sketches, Sign(stretch), stretch, nominees_);
+      seen += stretch.size();
+    });
+    std::vector<int64_t> keys;
+    for (int64_t query = 0; query < task_.queries.size(); ++query) {
+      if (settled_[query]) continue;
+      nominees_.List(query, keys);
+      const F bound = KthDistanceAmong(query, keys);
+      Heap(query).Clear();
+      std::fill_n(Heap(query).distances, args_.k, bound);
+    }
+    screen_is_behind_ = true;
+    return true;
+  }
+
+  // Of as many of these keys as fill the query's heap, and a few more. NaN if they do not fill it.
+  F KthDistanceAmong(int64_t query, const std::vector<int64_t>& keys) {
+    const size_t enough = args_.k + args_.k / 4;
+    for (size_t i = 0; i < keys.size() && (i < enough || std::isnan(Heap(query).bound())); ++i) {
+      if (i + 1 < std::min(enough, keys.size())) PrefetchKey(keys[i + 1]);
+      if (!Allows(query, keys[i])) continue;
+      key_rows_.Load({keys[i], keys[i] + 1});
+      Offer(query, keys[i], Measure(query, key_rows_, 0));
+    }
+    return Heap(query).bound();
+  }
+
+  HWY_INLINE void PrefetchKey(int64_t key) const {
+    const int64_t bytes = args_.length * SizeOf(args_.dtype);
+    const auto* const keys = static_cast<const uint8_t*>(args_.y);
+    for (int64_t i = 0; i < std::min(bytes, kMaxPrefetchedBytes); i += 64)
+      Prefetch(keys, key * bytes + i);
   }
 
   // The entry from which on a key of the block that is being swept cannot get in; NaN if any may.
@@ -249,7 +300,7 @@ class SearchWorker {
     const int64_t pairs = task_.queries.size() * keys.size();
     const int64_t limit = screen_is_forced ? pairs : pairs * sketches_->MaxSurvivingShare();
     if (!sketches_->Run(args_.sketches, Sign(keys), keys, limit, survivors_)) return false;
-    screen_->Thin(CodesOf(keys), survivors_);
+    screen_->Thin(CodesOf(keys), keys.size(), survivors_);
     MeasureSurvivors(keys);
     return true;
   }
@@ -267,8 +318,10 @@ class SearchWorker {
   HWY_NOINLINE void MeasureSurvivors(Range keys) {
     // Loading may mean normalising, which is not worth it for a whole block if few keys are needed.
     const bool few = static_cast<int64_t>(survivors_.size()) < keys.size();
-    for (const auto [query, place] : survivors_) {
-      const int64_t key = keys.begin + place;
+    for (size_t i = 0; i < survivors_.size(); ++i) {
+      const int64_t query = survivors_[i].query, key = keys.begin + survivors_[i].key;
+      // The codes have stood in for it so far, so the next key is not in cache.
+      if (args_.codes && i + 1 < survivors_.size()) PrefetchKey(keys.begin + survivors_[i + 1].key);
       if (!Allows(query, key)) continue;
       key_rows_.Load(few ? Range{key, key + 1} : keys);
       const F distance = Measure(query, key_rows_, key - key_rows_.first());
@@ -325,6 +378,7 @@ class SearchWorker {
 
   std::optional<Screen> screen_;
   std::optional<SketchScreen> sketches_;
+  Nominees nominees_;
   bool screen_is_behind_ = true;  // whether the heaps have changed since it was updated
   Points<F> given_queries_, given_keys_, key_rows_;
   Scratch<uint8_t> key_codes_;
