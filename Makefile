@@ -10,6 +10,7 @@ export BAZEL_FLAGS
 
 demo: build
 	$(BIN)/python examples/siamese_digits.py
+	$(BIN)/python examples/fuse_a_model.py
 
 demo-triplet: build
 	$(BIN)/python examples/triplet_retrieval.py $(FASHION_MNIST)
@@ -40,21 +41,25 @@ store: build
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/oldest-keras keras==3.10.0
 	PYTHONPATH=.:tests/support:build/oldest-keras $(BIN)/python tests/test_stored_models.py
 
+TIMED := norms.batch norms.layer_and_group norms.stock_forms models.applications models.small_models
+TIMED += losses.mining losses.softmax losses.classifier losses.two_towers
+TIMED += retrieval.search retrieval.index retrieval.catalogue retrieval.serving stock_forms
+WEIGHED := models.applications norms.l2_memory norms.layer_and_group losses.mining losses.softmax
+WEIGHED += losses.classifier retrieval.catalogue stock_forms
+
 bench: export TF_CPP_MIN_LOG_LEVEL = 3
 bench: build .venv/.peers
-	$(BIN)/python -m benchmarks.normalization $(BENCH_FLAGS)
-	for name in batch_norm image_models standardization fused_models mining softmax classifier two_towers search index catalogue serving stock_forms stock_standardization; do \
-		$(BIN)/python -m benchmarks.$$name || exit; done
-	for name in image_models normalization_memory standardization mining softmax classifier catalogue stock_forms; do \
-		TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
+	$(BIN)/python -m benchmarks.norms.l2 $(BENCH_FLAGS)
+	for name in $(TIMED); do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(WEIGHED); do TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m benchmarks.$$name memory || exit; done
 
 # Apart from .venv and without its dependencies, since tensorflow-text would replace TensorFlow.
 bench-keras-hub: export TF_CPP_MIN_LOG_LEVEL = 3
 bench-keras-hub: build .venv/.peers
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/keras-hub \
 		keras-hub-nightly kagglehub kagglesdk regex safetensors sentencepiece
-	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.language_models
-	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.pretrained_resnets
+	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.models.language_models
+	PYTHONPATH=.:build/keras-hub $(BIN)/python -m benchmarks.models.pretrained_resnets
 
 bench-gpu-model: export TF_CPP_MIN_LOG_LEVEL = 3
 bench-gpu-model: .venv/.ready

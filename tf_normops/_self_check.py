@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import tf_normops
 from tf_normops import losses
-from tf_normops._ops.l2_normalize import L2_NORMALIZE
+from tf_normops._ops.normalization.l2_normalize import L2_NORMALIZE
 from tf_normops._runtime.call_stack import Caller
 from tf_normops._types import Tensors
 

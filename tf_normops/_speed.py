@@ -69,9 +69,9 @@ def _normalization_cases(sizes: _Sizes) -> Iterator[_Case]:
         moments = keras.ops.moments(x, [0, 1, 2])
         return keras.ops.relu(keras.ops.batch_normalization(x, *moments, -1, offset, scale))
 
-    steps = map(_with_all_gradients, (ours_with_relu, keras_with_relu))
+    step, line = map(_with_all_gradients, (ours_with_relu, keras_with_relu))
     weights = [np.ones(_LENGTH, np.float32), np.zeros(_LENGTH, np.float32)]
-    yield _Case(f"batch_norm and ReLU, {' x '.join(map(str, shape))}", *steps, [x, *weights])
+    yield _Case(f"batch_norm and ReLU, {' x '.join(map(str, shape))}", step, line, [x, *weights])
 
 
 def _cases(sizes: _Sizes) -> Iterator[_Case]:

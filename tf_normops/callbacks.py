@@ -14,7 +14,7 @@ from tf_normops._retrieval.scores import (
     check_scores,
     scores_with_progress,
 )
-from tf_normops._runtime.private_api import all_layers
+from tf_normops._runtime.nested_layers import all_layers
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._types import IdLists, TensorLike
 from tf_normops.layers import InfoNCE

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from benchmarks.common.timing import Runner
-from tf_normops._runtime.private_api import all_layers
+from tf_normops._runtime.nested_layers import all_layers
 
 
 def leave_out_normalizations(model: keras.Model) -> None:

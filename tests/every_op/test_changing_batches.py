@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 from effort import slow
 from harness import counter
-from op_table import OPS, every_op_and_form
+from op_table import every_op_and_form, sample
 from reference import normal
 
 import tf_normops
 from tf_normops import layers, losses
-from tf_normops._ops.l2_normalize import L2_NORMALIZE
+from tf_normops._ops.normalization.l2_normalize import L2_NORMALIZE
 
 
 def value_and_gradients(function, inputs):
@@ -200,12 +200,9 @@ def test_padded_rows_add_nothing_to_a_gradient(bias, form):
         np.testing.assert_allclose(result, expected, 1e-4, 1e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize(
-    "name", ["nearest_neighbors", "SupCon", slow("semi-hard loss"), "soft hard loss"]
-)
+@sample("empty batch")
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_an_empty_batch_whose_size_was_unknown(name, jit_compile, form):
-    op = OPS[name]
+def test_an_empty_batch_whose_size_was_unknown(op, jit_compile, form):
     first, *others = op.inputs("float32")  # in which oneDNN runs the matmuls
 
     def step(rows):

@@ -1,17 +1,12 @@
 """Traces that cross into XLA, or out of it. tests/layers/test_index_threads.py has the index's."""
 
 import numpy as np
-import pytest
 import tensorflow as tf
-from effort import slow
 from gpu_route import gpu_route
-from op_table import OPS
+from op_table import OPS, long_sweep
 from processes import run_forked
 
-NAMES = ["group_norm", "nearest_neighbors by product", "symmetric InfoNCE", "semi-hard loss"]
-some_ops = pytest.mark.parametrize(
-    "op", [OPS[name] if name in NAMES else slow(OPS[name]) for name in OPS], ids=OPS
-)
+some_ops = long_sweep(OPS, lambda op: "crossing XLA" in op.sampled_by)
 
 
 def for_any_batch(op, **options):

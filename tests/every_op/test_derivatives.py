@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from effort import slow
-from op_table import OPS, custom_ops, long_sweep, model_of_every_layer
+from op_table import OPS, custom_ops, long_sweep, model_of_every_layer, sample
 from reference import MODES, normal
 
 import tf_normops
@@ -32,24 +32,15 @@ def jacobians(name):
     return tf.test.compute_gradient(OPS[name].function, OPS[name].inputs(), delta=1e-6)[1]
 
 
-# Beyond the second order all goes through stock ops. `make stress` takes every op there.
-THIRD_ORDER = [
-    "l2_normalize",
-    "layer_norm",
-    "group_norm",
-    "pairwise_distance",
-    "pairwise_logsumexp",
-]
-
-
 @long_sweep(OPS)
 def test_second_order(op):
     check_order(op, 2)
 
 
-@pytest.mark.parametrize("name", THIRD_ORDER)
-def test_third_order(name):
-    check_order(OPS[name], 3)
+@sample("third order")
+def test_third_order(op):
+    """Beyond the second order all goes through stock ops. `make stress` takes every op there."""
+    check_order(op, 3)
 
 
 def check_order(op, order):

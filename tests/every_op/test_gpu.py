@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from harness import eagerly, with_gradients
-from op_table import OPS, is_coarse_under_tf32
+from op_table import OPS
 from reference import DTYPES
 
 import tf_normops
@@ -38,7 +38,7 @@ def test_gpu_agrees_with_cpu(name, dtype, mode):
         assert "GPU" in op.function(*inputs).backing_device
         results = with_gradients(op.function, inputs, upstream, mode)
     tolerance = 2e-2 if "16" in dtype else 1e-4
-    if dtype == "float32" and is_coarse_under_tf32(name):
+    if dtype == "float32" and op.coarse_under_tf32:
         tolerance = 5e-3
     for result, value in zip(results, expected, strict=True):
         result, value = result.astype(float), value.astype(float)

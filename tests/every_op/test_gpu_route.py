@@ -5,8 +5,10 @@ import pytest
 import tensorflow as tf
 from gpu_route import gpu_route, simulated_tf32
 from harness import eagerly, with_gradients
-from op_table import OPS, REROUTED, custom_ops, every_op, is_coarse_under_tf32, long_sweep
+from op_table import OPS, REROUTED, custom_ops, every_op, long_sweep
 from test_derivatives import gradient_of
+
+from tf_normops._runtime.op import OPS as RECORDS
 
 
 def traced(op):
@@ -20,21 +22,9 @@ def test_no_cpu_kernel_is_traced(op):
     on_cpu = custom_ops(traced(op))
     with gpu_route():
         on_gpu = custom_ops(traced(op))
-    assert not on_gpu & {
-        f"Normops>{name}"
-        for name in (
-            "MiningLossV2",
-            "PairwiseCrossEntropy",
-            "PairwiseLogSumExp",
-            "SearchV2",
-            "LayerNorm",
-            "RmsNorm",
-            "GroupNorm",
-            "BatchMoments",
-            "BatchNorm",
-        )
-    }
-    assert (on_cpu != on_gpu) == (op in REROUTED.values())
+    # An op that has a CUDA kernel has a trial of it, unless it serves only for a gradient.
+    assert all(RECORDS[name].gpu_trial for name in on_gpu if not name.endswith(("Grad", "Pull")))
+    assert (on_cpu != on_gpu) == op.rerouted
 
 
 @pytest.mark.parametrize("name", REROUTED)
@@ -46,14 +36,14 @@ def test_values_and_gradients_under_tf32(name, mode):
     expected = with_gradients(op.function, inputs, upstream)
     with gpu_route(), simulated_tf32():
         results = with_gradients(op.function, inputs, upstream, mode)
-    coarse = is_coarse_under_tf32(name)
+    coarse = op.coarse_under_tf32
     for result, value in zip(results, expected, strict=True):
         np.testing.assert_allclose(
             result, value, 0, (5e-3 if coarse else 1e-5) * np.abs(value).max()
         )
 
 
-@long_sweep(REROUTED, "semi-hard loss")
+@long_sweep(REROUTED)
 def test_second_order_forward_mode_and_batching(op):
     inputs, tangents, batch = op.inputs(), op.inputs(seed=5), op.inputs(batch=(2,))
 

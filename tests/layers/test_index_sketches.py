@@ -13,7 +13,7 @@ from screening import forced_screen
 from simd_targets import screen_target  # noqa: F401
 
 import tf_normops
-from tf_normops._ops.search import ENCODE_KEYS, encode_keys
+from tf_normops._ops.neighbors.search import ENCODE_KEYS, encode_keys
 from tf_normops._retrieval import sketches
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops.layers import NearestNeighbors

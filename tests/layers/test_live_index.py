@@ -264,7 +264,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_that_fails_at_any_step_happens_wholly_or_not_at_all(name, monkeypatch):
     # The keys then move in several pieces, and a new table first drops the old codes.
-    monkeypatch.setattr("tf_normops._retrieval.table.PIECE_COORDINATES", 32 * 32)
+    monkeypatch.setattr("tf_normops._retrieval.key_batch.PIECE_COORDINATES", 32 * 32)
     index, start, file = filled(rows=20), {}, {}
     index.save_own_variables(start)
     filled(rows=9).save_own_variables(file)
@@ -292,7 +292,7 @@ def test_a_change_that_fails_at_any_step_happens_wholly_or_not_at_all(name, monk
     ],
 )
 def test_a_damaged_file_is_refused_and_changes_nothing(damage, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("tf_normops._retrieval.table.PIECE_COORDINATES", 32 * 32)
+    monkeypatch.setattr("tf_normops._retrieval.key_batch.PIECE_COORDINATES", 32 * 32)
     path, index = tmp_path / "index.weights.h5", filled(rows=9)
     model_of(filled(rows=100)).save_weights(path)
     with h5py.File(path, "r+") as file:

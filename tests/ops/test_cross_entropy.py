@@ -9,7 +9,7 @@ from reference import DTYPES, compute_dtype, normal
 from simd_targets import softmax_target  # noqa: F401
 
 from tf_normops import losses
-from tf_normops._ops.cross_entropy import _CROSS_ENTROPY
+from tf_normops._ops.loss.cross_entropy import _CROSS_ENTROPY
 
 pytestmark = pytest.mark.kernels
 

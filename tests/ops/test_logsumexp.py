@@ -12,7 +12,7 @@ from simd_targets import target as target
 
 import tf_normops
 from tf_normops import pairwise_logsumexp
-from tf_normops._ops.pairwise_logsumexp import logsumexps
+from tf_normops._ops.loss.pairwise_logsumexp import logsumexps
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from simd_targets import screen_target as screen_target
 
 import tf_normops
 from tf_normops import nearest_neighbors
-from tf_normops._ops.search import encode_keys
+from tf_normops._ops.neighbors.search import encode_keys
 from tf_normops._runtime import library
 from tf_normops._stock.metrics import SEARCH_METRICS
 
@@ -402,7 +402,7 @@ def test_an_eager_search_in_several_calls_gives_the_same_bits(monkeypatch, own):
     monkeypatch.setattr(
         library.ops, "normops_search_v2", lambda *a, **k: (calls.append(1), raw(*a, **k))[1]
     )
-    monkeypatch.setattr("tf_normops._ops.search._WORK_OF_A_CALL", 2**26)
+    monkeypatch.setattr("tf_normops._ops.neighbors.search._WORK_OF_A_CALL", 2**26)
     found = with_gradients(search, [tf.constant(queries)], None)
     assert len(calls) > 3
     np.testing.assert_array_equal(found[0], expected[0])

@@ -10,7 +10,7 @@ from harness import counter, tensor
 from reference import DTYPES, HARD_KINDS, METRICS, hard_points, normal
 
 from tf_normops import nearest_neighbors, neighbors_within
-from tf_normops._ops.search import eager_parts
+from tf_normops._ops.neighbors.search import eager_parts
 from tf_normops.layers import NearestNeighbors
 
 every_metric = pytest.mark.parametrize("metric", [*METRICS, "dot"])
@@ -65,7 +65,7 @@ def test_a_long_eager_search_is_cut_into_calls(own, monkeypatch):
     search = functools.partial(neighbors_within, x, None if own else x, radius=0.7)
     expected = [part.to_list() for part in search()]
     total = sum(map(len, expected[1]))
-    monkeypatch.setattr("tf_normops._ops.search._WORK_OF_A_CALL", 2**19)
+    monkeypatch.setattr("tf_normops._ops.neighbors.search._WORK_OF_A_CALL", 2**19)
     assert len(eager_parts(tf.constant(x), x, 1)) > 3
     assert [part.to_list() for part in search(max_pairs=total)] == expected
     for limit in (total - 1, 3):
@@ -81,7 +81,7 @@ def test_no_keys_and_zero_vectors(form):
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_more_pairs_than_are_likely_and_too_many(traced, form, monkeypatch):
-    monkeypatch.setattr("tf_normops._ops.neighbors_within._LIKELY_PAIRS", 10)
+    monkeypatch.setattr("tf_normops._ops.neighbors.neighbors_within._LIKELY_PAIRS", 10)
     monkeypatch.setattr("tf_normops._stock.within._BLOCK_ELEMENTS", 3000)
     search = tf.function(neighbors_within) if traced else neighbors_within
     x = tf.ones((100, 40))

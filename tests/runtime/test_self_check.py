@@ -25,7 +25,7 @@ def test_speed_has_every_loss_and_the_search(monkeypatch, capsys):
     monkeypatch.setattr(_speed, "_SECONDS_OF_A_TURN", 1e-3)
     _speed.report()
     rows = re.findall(r"(?: +\d+\.\d\d){6}$", capsys.readouterr().out, re.M)
-    assert len(rows) == sum(name.endswith("_loss") for name in tf_normops.losses.__all__) + 4
+    assert len(rows) == sum(name.endswith("_loss") for name in tf_normops.losses.__all__) + 5
 
 
 @pytest.mark.kernels

@@ -14,9 +14,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_normops._ops.batch_norm import BATCH_NORM
-from tf_normops._ops.group_norm import GROUP_NORM
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._ops.normalization.batch_norm import BATCH_NORM
+from tf_normops._ops.normalization.group_norm import GROUP_NORM
+from tf_normops._runtime.tracing import unconverted
 
 _NORMS = keras.layers.BatchNormalization, keras.layers.GroupNormalization
 _RECORDS = {"Normops>BatchNorm": BATCH_NORM, "Normops>GroupNorm": GROUP_NORM}
@@ -57,7 +57,7 @@ def _merging_at_each_call(model: keras.Sequential) -> Callable[..., Any]:
 def _norms_read_only_by_activations(model: keras.Function) -> set[int]:
     """By their ids. A shared one counts only if that is so of each of its calls."""
     nodes = [node for level in model._nodes_by_depth.values() for node in level]
-    readers = defaultdict(list, {id(output): [None] for output in model.outputs})
+    readers = defaultdict(list, {id(output): [model] for output in model.outputs})
     for node in nodes:
         for tensor in node.input_tensors:
             readers[id(tensor)].append(node.operation)
@@ -71,7 +71,7 @@ def _norms_read_only_by_activations(model: keras.Function) -> set[int]:
     return {id(node.operation) for node in calls} - exposed
 
 
-def _activation_of(layer: object) -> str | None:
+def _activation_of(layer: keras.Operation) -> str | None:
     """Its name, if the layer is Keras's own and does nothing else."""
     if type(layer) is keras.layers.Activation:
         name = next((name for function, name in _FUNCTIONS if function is layer.activation), None)
@@ -106,7 +106,7 @@ def _merging(run_through_graph: Callable[..., Any], norms: set[int]) -> Callable
     return run
 
 
-def _is_private_output(norm: keras.Layer, y: object) -> bool:
+def _is_private_output(norm: keras.Layer, y: tf.Tensor) -> bool:
     """Whether our kernel gave it, and no one has seen it through a wrapper around `call`."""
     call = vars(norm).get("call")
     is_ours = call is not None and getattr(call, "fused", None) is call
@@ -115,7 +115,8 @@ def _is_private_output(norm: keras.Layer, y: object) -> bool:
 
 def _activated(x: tf.Tensor, activation: str) -> tf.Tensor:
     record = _RECORDS[x.op.type]
-    (y,) = record(*x.op.inputs, **record.attrs_of(x.op) | {"activation": activation})
+    attrs: dict[str, Any] = record.attrs_of(x.op) | {"activation": activation}
+    (y,) = record(*x.op.inputs, **attrs)
     if hasattr(x, "_keras_mask"):
         y._keras_mask = x._keras_mask
     return y

@@ -14,8 +14,9 @@ from tf_normops._fusion.kinds import KINDS, Kind, is_named_as_a_norm
 from tf_normops._fusion.report import CHANGED, FUSED_BEFORE, Report
 from tf_normops._fusion.traces import renew_traces
 from tf_normops._fusion.trial import Call, Failure, Trials
-from tf_normops._runtime.private_api import all_layers, tracing_for_a_file, unconverted
+from tf_normops._runtime.nested_layers import all_layers
 from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.tracing import tracing_for_a_file, unconverted
 from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops.layers._base import Layer, require_tensorflow_backend
 

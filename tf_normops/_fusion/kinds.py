@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops._fusion import batch_normalization
-from tf_normops._ops.group_norm import group_norm
-from tf_normops._ops.l2_normalize import l2_normalize
-from tf_normops._ops.layer_norm import layer_norm, rms_norm
-from tf_normops._runtime.private_api import all_layers
+from tf_normops._ops.normalization.group_norm import group_norm
+from tf_normops._ops.normalization.l2_normalize import l2_normalize
+from tf_normops._ops.normalization.layer_norm import layer_norm, rms_norm
+from tf_normops._runtime.nested_layers import all_layers
 from tf_normops._tensors import COMPUTE_DTYPES
 
 # From a layer, its input, and the other arguments of its `call`, to its result in the input's type.

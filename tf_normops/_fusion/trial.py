@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras.src.backend.common import AutocastScope, get_autocast_scope
 
 from tf_normops._fusion.kinds import Arguments, Kind, Run
-from tf_normops._runtime.private_api import run_apart
+from tf_normops._runtime.trials import run_apart
 from tf_normops._tensors import COMPUTE_DTYPES, HOST
 from tf_normops._types import Shape, Tensors
 

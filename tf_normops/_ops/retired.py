@@ -5,8 +5,8 @@ A loaded model needs them to be differentiated and batched.
 
 import dataclasses
 
-from tf_normops._ops.mining import MINING_LOSS
-from tf_normops._ops.search import SEARCH
+from tf_normops._ops.loss.mining import MINING_LOSS
+from tf_normops._ops.neighbors.search import SEARCH
 
 dataclasses.replace(MINING_LOSS, name="MiningLoss", saves_gradients=False)
 dataclasses.replace(SEARCH, name="Search", attrs=("exclude_self", "metric"))

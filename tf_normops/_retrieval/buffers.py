@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import array_view
+from tf_normops._runtime.eager import array_view
 from tf_normops._tensors import HOST
 from tf_normops._types import Column
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tf_normops._ops.search import Columns
+from tf_normops._retrieval.key_batch import KeyBatch
 
 # Rows that were added after the sorting are scanned, until they are more than this share of all.
 _MAX_UNSORTED_SHARE = 1 / 16
@@ -17,10 +17,10 @@ class IdLookup:
         self.column = np.zeros(rows, np.int64)
         self._order = np.zeros(0, np.intp)  # of the column's first rows, by their ids
 
-    def write(self, first: int, parts: Iterable[Columns]) -> int:
+    def write(self, first: int, batches: Iterable[KeyBatch]) -> int:
         """Fills the rows from `first` on, and returns where they end."""
-        for part in parts:
-            ids = part.ids if part.valid is None else part.ids[part.valid]
+        for batch in batches:
+            ids = batch.ids if batch.valid is None else batch.ids[batch.valid]
             self.column[first : first + len(ids)] = ids
             first += len(ids)
         return first

@@ -15,10 +15,11 @@ from collections.abc import Collection
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.search import Columns
+from tf_normops._ops.neighbors.columns import Columns
+from tf_normops._retrieval.key_batch import KeyBatch
 from tf_normops._retrieval.key_store import History, KeyStore
 from tf_normops._retrieval.table import rows_for
-from tf_normops._runtime.private_api import array_view
+from tf_normops._runtime.eager import array_view
 from tf_normops._runtime.trackables import Entries, SavedByOwner
 from tf_normops._tensors import HOST
 
@@ -77,8 +78,7 @@ def is_entry(name: str) -> bool:
     return _column_of(name) in (*Columns._fields, "count", "version", "ever_added", "next_id")
 
 
-def read(entries: Entries) -> tuple[Columns, History]:
-    """The keys, as a part for a new table."""
+def read(entries: Entries) -> tuple[KeyBatch, History]:
     arrays = {_column_of(name): array_view(value) for name, value in entries.items()}
     ids = arrays["ids"]
     count = arrays["count"].ravel()
@@ -88,11 +88,11 @@ def read(entries: Entries) -> tuple[Columns, History]:
     else:
         used = arrays["used"]
         ever_added = arrays["ever_added"]
-    part = Columns(
+    batch = KeyBatch(
         keys=arrays["keys"],
         ids=ids,
         attributes=arrays.get("attributes", np.zeros((len(ids), 0), np.int64)),
         valid=(np.arange(len(ids)) < used) & arrays.get("valid", True),
     )
     next_id = arrays.get("next_id", 0)
-    return part, History.of_file(ids[:used], part.attributes, int(ever_added), int(next_id))
+    return batch, History.of_file(ids[:used], batch.attributes, int(ever_added), int(next_id))

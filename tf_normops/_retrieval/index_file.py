@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_normops._ops.search import Columns
 from tf_normops._retrieval import buffers
+from tf_normops._retrieval.key_batch import KeyBatch
 from tf_normops._retrieval.key_store import History, Snapshot
-from tf_normops._retrieval.table import pieces
 
 
 def _key_entries() -> Iterator[str]:
@@ -24,14 +23,14 @@ def _key_entries() -> Iterator[str]:
 
 def write(file: Any, snapshot: Snapshot) -> None:
     contents = snapshot.contents()
-    rows = np.flatnonzero(contents.valid)
+    rows = np.flatnonzero(snapshot.valid)
     file["ids"] = contents.ids[rows]
     file["attributes"] = np.asarray(buffers.take_rows(contents.attributes, rows))
     file["ever_added"] = np.array(snapshot.history.ever_added, np.int64)
     file["next_id"] = np.array(snapshot.history.next_id, np.int64)
     if not snapshot.size:
         file["keys"] = np.zeros((0, contents.keys.shape[1]), np.float32)
-    for name, piece in zip(_key_entries(), pieces(contents), strict=False):
+    for name, piece in zip(_key_entries(), contents.pieces(), strict=False):
         file[name] = np.asarray(piece.keys)
 
 
@@ -47,8 +46,7 @@ class _Entry:
         return self.file[self.name][rows]
 
 
-def read(function: str, file: Any) -> tuple[list[Columns], History]:
-    """The keys, as parts for a new table."""
+def read(function: str, file: Any) -> tuple[list[KeyBatch], History]:
     names = set(file.keys())
     if missing := {"keys", "ids"} - names:
         raise ValueError(
@@ -66,14 +64,14 @@ def read(function: str, file: Any) -> tuple[list[Columns], History]:
     attributes = array("attributes", np.zeros((ids.size, 0), np.int64))
     _require_whole(function, [entry.shape for entry in keys], ids, attributes)
 
-    parts = []
+    batches = []
     first = 0
     for entry in keys:
         rows = slice(first, first + entry.shape[0])
-        parts.append(Columns(keys=entry, ids=ids[rows], attributes=attributes[rows]))
+        batches.append(KeyBatch(keys=entry, ids=ids[rows], attributes=attributes[rows]))
         first = rows.stop
     counters = int(array("ever_added", 0)), int(array("next_id", 0))
-    return parts, History.of_file(ids, attributes, *counters)
+    return batches, History.of_file(ids, attributes, *counters)
 
 
 def _require_whole(

@@ -16,9 +16,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.search import Columns
-from tf_normops._retrieval import buffers, table, versioned
+from tf_normops._ops.neighbors.columns import FORMS, Columns
+from tf_normops._ops.neighbors.search import needed_columns
+from tf_normops._retrieval import buffers, key_batch, table, versioned
 from tf_normops._retrieval.id_lookup import IdLookup
+from tf_normops._retrieval.key_batch import KeyBatch, key_count
 from tf_normops._retrieval.principal_axes import MIN_SKETCHED_KEYS
 from tf_normops._retrieval.table import Layout
 from tf_normops._runtime.trackables import Entries, SavedByOwner, SavedValues
@@ -73,11 +75,11 @@ class Snapshot(NamedTuple):
     def rows(self) -> int:
         return len(self.valid)
 
-    def contents(self) -> Columns:
-        """Its keys, as a part for another table."""
+    def contents(self) -> KeyBatch:
+        """Its keys, for another table."""
         keys = self.columns.keys
         attributes = self.columns.attributes
-        return Columns(keys=keys, ids=self.ids.column, attributes=attributes, valid=self.valid)
+        return KeyBatch(keys, self.ids.column, attributes, self.valid)
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         """The rows of the keys that have one of these ids, in the order of adding."""
@@ -120,19 +122,10 @@ class KeyStore:
         self._current = self._built([], rows, History())
 
         variable = functools.partial(SavedByOwner, self.saved)
-        shapes = Columns(
-            keys=[None, layout.length],
-            ids=[None],
-            attributes=[None, None],
-            squares=[None],
-            codes=[None, None],
-            centre=[layout.length],
-            axes=[layout.length, None],
-            sketch_width=[],
-            sketches=[None],
-            used=[],
-            valid=[None],
-        )
+        shapes = [
+            [layout.length if axis == "length" else None for axis in form.axes]
+            for form in FORMS.values()
+        ]
         with tf.device(layout.device):
             # A trace reads it first, and `saved` counts on the first variable being read first.
             self.version = variable("version", tf.zeros([], tf.int64), [])
@@ -148,12 +141,12 @@ class KeyStore:
         """The columns of this moment; in a trace, those of the moment at which it runs."""
         if tf.executing_eagerly():
             return self.snapshot().columns
-        needed = self.variables.needed(has_where)._asdict()
+        needed = needed_columns(self.variables, has_where)._asdict()
         names = [name for name, variable in needed.items() if variable is not None]
         values = versioned.read_together(self.version, [needed[name] for name in names])
         return Columns(**dict(zip(names, values, strict=True)))
 
-    def change(self, function: str, added: Columns | None, removed_ids: np.ndarray | None) -> int:
+    def change(self, function: str, added: KeyBatch | None, removed_ids: np.ndarray | None) -> int:
         """Removes the keys of some ids, and then adds others. Returns how many it has removed.
 
         The `added` keys may lack ids, and then get the default ones.
@@ -162,30 +155,30 @@ class KeyStore:
             kept = self.snapshot().without(removed_ids)
             removed = self.snapshot().size - kept.size
             history = kept.history
-            parts = []
+            batches = []
             if added is not None:
                 _require_attributes(function, history, added.attributes.shape[1])
                 if added.ids is None:
                     added = added._replace(ids=_default_ids(function, history, len(added.keys)))
                 history = history.after_adding(added.ids, added.attributes.shape[1])
-                parts = [added]
-            size = kept.size + sum(map(table.key_count, parts))
+                batches = [added]
+            size = kept.size + key_count(batches)
             self._require_room(function, size)
 
-            if self._append(kept, parts, history):
+            if self._append(kept, batches, history):
                 return removed
             # Growing by a share keeps the copying in proportion to the total.
-            grows = bool(parts) and kept.used > 0
+            grows = bool(batches) and kept.used > 0
             spare = size // 2 if grows else size // _KEYS_FOR_A_SPARE_ROW
-            parts = [kept.contents(), *parts]
+            batches = [kept.contents(), *batches]
             del kept  # which would keep the old codes in memory
-            self._rebuild(parts, spare, history)
+            self._rebuild(batches, spare, history)
             return removed
 
-    def replace(self, function: str, parts: list[Columns], history: History) -> None:
+    def replace(self, function: str, batches: list[KeyBatch], history: History) -> None:
         """Holds only these keys from now on."""
         with self._changing:
-            size = sum(map(table.key_count, parts))
+            size = key_count(batches)
             self._require_room(function, size)
             if self._keeps_shapes:
                 old = self.snapshot().history
@@ -193,7 +186,7 @@ class KeyStore:
                     history = history._replace(attribute_count=old.attribute_count)
                 else:
                     _require_attributes(function, old, history.attribute_count)
-            self._rebuild(parts, size // _KEYS_FOR_A_SPARE_ROW, history)
+            self._rebuild(batches, size // _KEYS_FOR_A_SPARE_ROW, history)
 
     def prepare_for_xla(self, where_columns: int | None) -> None:
         """From now on no variable changes its shape.
@@ -226,12 +219,12 @@ class KeyStore:
         if size > MAX_KEYS:
             raise ValueError(f"{problem}, but no index can hold more than {MAX_KEYS}")
 
-    def _append(self, kept: Snapshot, parts: Sequence[Columns], history: History) -> bool:
+    def _append(self, kept: Snapshot, batches: Sequence[KeyBatch], history: History) -> bool:
         """Returns False, with nothing changed, if the table must be rebuilt instead."""
-        added = sum(map(table.key_count, parts))
+        added = key_count(batches)
         size = kept.size + added
         end = kept.used + added
-        if parts and kept.used == 0:  # the first keys give the codes their centre
+        if batches and kept.used == 0:  # the first keys give the codes their centre
             return False
         if len(kept.columns.codes) < kept.rows:  # a rebuilding has failed after it dropped them
             return False
@@ -241,35 +234,35 @@ class KeyStore:
         if end > kept.rows or size < _MIN_VALID_SHARE * end:
             return False
         # A stock search that is under way multiplies the spare rows too, and takes them as finite.
-        if not self.layout.write(kept.columns, kept.used, parts, only_finite=True):
+        if not self.layout.write(kept.columns, kept.used, batches, only_finite=True):
             return False
-        kept.ids.write(kept.used, parts)
+        kept.ids.write(kept.used, batches)
         kept.valid[kept.used : end] = True
         columns = self.layout.with_valid_rows(kept.columns, end, kept.valid)
         self._commit(kept._replace(columns=columns, history=history, size=size, used=end))
         return True
 
-    def _rebuild(self, parts: list[Columns], spare: int, history: History) -> None:
+    def _rebuild(self, batches: list[KeyBatch], spare: int, history: History) -> None:
         if self._keeps_shapes:
             rows = self.snapshot().rows
         else:
-            rows = table.rows_for(min(sum(map(table.key_count, parts)) + spare, MAX_KEYS))
+            rows = table.rows_for(min(key_count(batches) + spare, MAX_KEYS))
             self._drop_codes()
-        self._commit(self._built(parts, rows, history))
+        self._commit(self._built(batches, rows, history))
 
     def _drop_codes(self) -> None:
         """Two whole tables would take more than 2.5 times the keys' memory. Searches get slower."""
         now = self.snapshot()
-        if now.columns.codes.shape.num_elements() > table.PIECE_COORDINATES:
+        if now.columns.codes.shape.num_elements() > key_batch.PIECE_COORDINATES:
             no_codes = buffers.zeros([0, 0], tf.uint8, self.layout.device)
             no_sketches = buffers.zeros([0], tf.uint8, self.layout.device)
             columns = now.columns._replace(codes=no_codes, sketches=no_sketches)
             self._commit(now._replace(columns=columns))
 
-    def _built(self, parts: list[Columns], rows: int, history: History) -> Snapshot:
-        columns = self.layout.table(parts, rows, history.attribute_count)
+    def _built(self, batches: list[KeyBatch], rows: int, history: History) -> Snapshot:
+        columns = self.layout.table(batches, rows, history.attribute_count)
         ids = IdLookup(rows)
-        size = ids.write(0, parts)
+        size = ids.write(0, batches)
         valid = np.arange(rows) < size
         columns = self.layout.with_codes(columns, self._fixed_axes())
         return Snapshot(columns, history, size, size, valid, ids, built_size=size)

@@ -6,11 +6,12 @@ They only steer the speed: any orthonormal axes give the same results.
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.search import Columns, search
+from tf_normops._ops.neighbors.columns import Columns
+from tf_normops._ops.neighbors.search import search
 from tf_normops._retrieval import buffers
 from tf_normops._retrieval.sketches import WIDTH_STEP
 from tf_normops._runtime import library
-from tf_normops._runtime.private_api import array_view
+from tf_normops._runtime.eager import array_view
 from tf_normops._tensors import HOST
 
 # Among fewer keys, a search takes little more than the cost of a call.

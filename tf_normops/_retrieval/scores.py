@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.nearest_neighbors import nearest_neighbors
-from tf_normops._ops.search import SEARCH
+from tf_normops._ops.neighbors.nearest_neighbors import nearest_neighbors
+from tf_normops._ops.neighbors.search import SEARCH
 from tf_normops._retrieval.excluded import Excluded
 from tf_normops._retrieval.labels import class_numbers, label_array
 from tf_normops._stock.metrics import SEARCH_METRICS

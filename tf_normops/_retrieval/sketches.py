@@ -6,10 +6,11 @@ cc/core/search_args.h describes their panels, and cc/cpu/search/sketches.h their
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.search import Columns, encode_keys
+from tf_normops._ops.neighbors.columns import Columns
+from tf_normops._ops.neighbors.search import encode_keys
 from tf_normops._retrieval import buffers
 from tf_normops._runtime import library
-from tf_normops._runtime.private_api import array_view
+from tf_normops._runtime.eager import array_view
 from tf_normops._tensors import HOST
 
 WIDTH_STEP = 16

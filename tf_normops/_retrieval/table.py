@@ -1,55 +1,28 @@
 """The columns of an index, and how keys get into them.
 
-A *table* is a whole set of `Columns` on one device, with spare rows at its end. Keys come to it in
-*parts*: `Columns` with only keys, ids and attributes, and perhaps a NumPy mask of the valid rows.
+A *table* is a whole set of `Columns` on one device, with spare rows at its end.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._ops.search import Columns, encode_keys
+from tf_normops._ops.neighbors.columns import FORMS, Columns
+from tf_normops._ops.neighbors.search import encode_keys
 from tf_normops._retrieval import buffers, sketches
+from tf_normops._retrieval.key_batch import KeyBatch, key_count, piece_slices
 from tf_normops._retrieval.principal_axes import fitted_axes
-from tf_normops._runtime.private_api import array_view
+from tf_normops._runtime.eager import array_view
 from tf_normops._stock.search import RUN_LENGTH
 from tf_normops._stock.similarity import key_squares, min_safe_square
-from tf_normops._tensors import COMPUTE_DTYPES, ceil_div
+from tf_normops._tensors import ceil_div
 
-# Keys are moved in pieces of about so many coordinates, so that no step needs a copy of them all.
-PIECE_COORDINATES = 2**20
 _KEYS_FOR_THE_CENTRE = 256
 # A key that is so many times as far from their median as the typical one is left out of it.
 _OUTLIER_SPREADS = 8
-
-
-def key_count(part: Columns) -> int:
-    if part.valid is None:
-        return len(part.ids)
-    return int(np.count_nonzero(part.valid))
-
-
-def _slices(count: int, length: int) -> Iterator[slice]:
-    step = max(PIECE_COORDINATES // max(length, 1), 1)
-    for first in range(0, count, step):
-        yield slice(first, min(first + step, count))
-
-
-def pieces(part: Columns, chosen: np.ndarray | None = None) -> Iterator[Columns]:
-    """The chosen rows, or else the valid ones, as small parts that are made only when needed."""
-    if chosen is None and part.valid is not None:
-        chosen = np.flatnonzero(part.valid)
-    count = len(part.ids) if chosen is None else len(chosen)
-    for places in _slices(count, part.keys.shape[1]):
-        rows = places if chosen is None else chosen[places]
-        yield Columns(
-            keys=buffers.take_rows(part.keys, rows),
-            ids=buffers.take_rows(part.ids, rows),
-            attributes=buffers.take_rows(part.attributes, rows),
-        )
 
 
 def _squares(keys: tf.Tensor) -> tf.Tensor:
@@ -88,22 +61,21 @@ class Layout:
     metric: str
     device: str
 
-    def table(self, parts: list[Columns], rows: int, attribute_count: int | None) -> Columns:
+    def table(self, batches: list[KeyBatch], rows: int, attribute_count: int | None) -> Columns:
         """A new table of these keys, which shares nothing with any other. It has no codes yet."""
-        size = sum(map(key_count, parts))
-        wide = COMPUTE_DTYPES[self.dtype]
+        size = key_count(batches)
+        sizes = {"rows": rows, "length": self.length, "attributes": attribute_count or 0}
         table = Columns(
-            keys=buffers.zeros([rows, self.length], self.dtype, self.device),
-            ids=buffers.zeros([rows], tf.int64, self.device),
-            attributes=buffers.zeros([rows, attribute_count or 0], tf.int64, self.device),
-            squares=buffers.zeros([rows], wide, self.device),
-            codes=buffers.zeros([rows, 0], tf.uint8, self.device),
-            centre=buffers.zeros([self.length], wide, self.device),
-            axes=buffers.zeros([self.length, 0], tf.float32, self.device),
-            sketch_width=buffers.zeros([], tf.int64, self.device),
-            sketches=buffers.zeros([0], tf.uint8, self.device),
+            *(
+                buffers.zeros(
+                    [sizes.get(axis, 0) for axis in form.axes],
+                    form.dtype_beside(self.dtype),
+                    self.device,
+                )
+                for form in FORMS.values()
+            )
         )
-        self.write(table, 0, parts)
+        self.write(table, 0, batches)
         return self.with_valid_rows(table, size, np.arange(rows) < size)
 
     def with_valid_rows(self, table: Columns, used: int, valid: np.ndarray) -> Columns:
@@ -113,13 +85,13 @@ class Layout:
         )
 
     def write(
-        self, table: Columns, first: int, parts: Iterable[Columns], only_finite: bool = False
+        self, table: Columns, first: int, batches: Iterable[KeyBatch], only_finite: bool = False
     ) -> bool:
         """Fills the rows from `first` on, and leaves it to the caller to mark them as valid.
 
         With `only_finite`, it stops before a key whose square is not, and returns False.
         """
-        for piece in itertools.chain.from_iterable(map(pieces, parts)):
+        for piece in itertools.chain.from_iterable(map(KeyBatch.pieces, batches)):
             with tf.device(self.device):
                 keys = tf.cast(piece.keys, self.dtype)
                 squares = _squares(keys)
@@ -155,7 +127,7 @@ class Layout:
         no_keys = buffers.take_rows(table.keys, slice(0))
         width = encode_keys(no_keys, centre, self.metric).shape[1]
         codes = buffers.zeros([len(table.keys), width], tf.uint8, self.device)
-        for rows in _slices(size, self.length):
+        for rows in piece_slices(size, self.length):
             keys = buffers.take_rows(table.keys, rows)
             buffers.write_rows(codes, rows.start, encode_keys(keys, centre, self.metric))
         table = table._replace(codes=codes, centre=centre)
@@ -163,6 +135,6 @@ class Layout:
         max_axes = self.max_sketch_width() if fixed_axes is None else fixed_axes
         axes = fitted_axes(table, self.metric, max_axes)
         table = sketches.with_room(table, axes, fixed_axes, self.metric)
-        for rows in _slices(size, self.length):
+        for rows in piece_slices(size, self.length):
             sketches.write(table, rows.start, buffers.take_rows(table.keys, rows), self.metric)
         return table

@@ -12,17 +12,14 @@ sees as one step, or such that every step is a whole state to whoever reads the 
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import cond_v2
 
-from tf_normops._runtime.private_api import (
-    call_unchecked,
-    foldable_choice,
-    tracing_for_a_file,
-    tracing_for_xla,
-    unconverted,
-)
-from tf_normops._runtime.scopes import is_export
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.eager import call_unchecked
+from tf_normops._runtime.tracing import tracing_for_a_file, tracing_for_xla, unconverted
 from tf_normops._types import Tensors
 
 # XLA's error shows the name of the op that it cannot compile.
@@ -52,11 +49,11 @@ def read_together(version: tf.Variable, variables: Sequence[tf.Variable]) -> Ten
     values, *versions = read()
     is_torn = tf.not_equal(*versions)
     again, _ = tf.while_loop(lambda _, torn: torn, read_again, (values, is_torn))
-    if not is_export():
+    if not current_target().is_export:
         return list(again)
     # Once an export has frozen the variables, its converter should drop the loop and see constant
     # keys. The choice that lets it do so is a function call, which would slow one query elsewhere.
-    return list(foldable_choice(is_torn, again, values))
+    return list(_foldable_choice(is_torn, again, values))
 
 
 def _read_for_xla(version: tf.Variable, variables: Sequence[tf.Variable]) -> Tensors:
@@ -130,3 +127,19 @@ def _assigner(
     return function.get_concrete_function(
         handle, tf.TensorSpec([], tf.int64), [handle] * len(dtypes), specs
     )
+
+
+def _foldable_choice(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
+    """One of two lists of tensors, without a copy. Converters fold it if the condition is constant.
+
+    ONNX's keeps a tf.cond, and folds a Case only if that has state, which the assertion gives it.
+    LiteRT's cannot read a Case that has been lowered, as tf.switch_case's would be.
+    """
+
+    def true_branch() -> Any:
+        tf.raw_ops.Assert(condition=condition, data=[condition])
+        return if_true
+
+    branches = [lambda: if_false, true_branch]
+    index = tf.cast(condition, tf.int32)
+    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)

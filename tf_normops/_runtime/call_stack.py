@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import all_layers
+from tf_normops._runtime.nested_layers import all_layers
 
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 _ARCHIVE_PACKAGE = keras.export.ExportArchive.__module__.rpartition(".")[0] + "."

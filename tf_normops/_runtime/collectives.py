@@ -22,7 +22,7 @@ from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 from tensorflow.python.distribute.cross_device_utils import CollectiveKeys
 from tensorflow.python.ops.collective_ops import all_reduce_v2
 
-from tf_normops._runtime.private_api import tracing_for_xla
+from tf_normops._runtime.tracing import tracing_for_xla
 from tf_normops._tensors import HOST
 
 _DTYPES = (tf.float32, tf.float64, tf.int64)

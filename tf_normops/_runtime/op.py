@@ -9,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops._runtime import batching, devices, library
-from tf_normops._runtime.private_api import eager_float_spec, is_taped, set_flag
+from tf_normops._runtime.eager import eager_float_spec
+from tf_normops._runtime.gradients import is_taped, set_flag
 from tf_normops._runtime.trials import Trial
 from tf_normops._tensors import pull_back
 from tf_normops._types import Gradients, Tensors
@@ -28,8 +29,9 @@ class Op:
     Attributes:
         name: The registered name, after "Normops>".
         attrs: The attributes that the stock form takes as keywords.
-        stock: The op in stock TensorFlow ops, from its inputs to a list of its outputs. It serves
-            for export, for higher derivatives, and wherever the kernel cannot run.
+        stock: The op in stock TensorFlow ops, from its inputs to a list of its outputs. It also
+            takes the keyword `target`. It serves for export, for higher derivatives, and wherever
+            the kernel cannot run.
         gradient: As for `tf.RegisterGradient`. By default, that of the stock form.
         batched_inputs: How the kernel takes a batch axis. By default the stock form is batched.
         batched_rows: How it takes the rows of all examples as one matrix instead.
@@ -47,7 +49,6 @@ class Op:
             None, or call the kernel on parts of the work.
         kernel_takes: From the inputs and the attributes, whether the kernel can do this call. By
             default it can do all.
-        depends_on_target: Whether the stock form takes the keyword `target`.
     """
 
     name: str
@@ -61,7 +62,6 @@ class Op:
     saves_gradients: bool = False
     call_kernel: Callable[..., Tensors] | None = None
     kernel_takes: Callable[..., bool] | None = None
-    depends_on_target: bool = False
     batched_rows: batching.Rule | None = None
 
     def __post_init__(self) -> None:
@@ -98,9 +98,7 @@ class Op:
         return self.call_kernel(kernel, *inputs, **attrs, **(options or {}))
 
     def stock_form(self, *inputs: tf.Tensor | None, **keywords: Any) -> Tensors:
-        if self.depends_on_target:
-            keywords["target"] = devices.current_target()
-        return self.stock(*inputs, **keywords)
+        return self.stock(*inputs, **keywords | {"target": devices.current_target()})
 
     def runs_by_kernel(self, inputs: Sequence[tf.Tensor | None], attrs: Attrs) -> bool:
         # For anything but a tensor, tf.is_tensor takes as long as a small op.

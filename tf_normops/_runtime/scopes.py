@@ -2,13 +2,13 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_normops._runtime.call_stack import Exporter
-from tf_normops._runtime.private_api import inherited_variable_creators
 from tf_normops._runtime.targets import TARGETS, Target
 
 
@@ -34,15 +34,10 @@ def current_scope() -> Scope:
     scope = _scope.get()
     if scope is not None:
         return scope
-    for creator in reversed(inherited_variable_creators()):
+    for creator in reversed(_inherited_variable_creators()):
         if isinstance(creator, Scope):
             return creator
     return NO_SCOPE
-
-
-def is_export() -> bool:
-    """Whether a graph is being traced for a runtime that lacks this package."""
-    return current_scope().portable and not tf.executing_eagerly()
 
 
 @contextlib.contextmanager
@@ -106,3 +101,11 @@ def for_exporter(exporter: Exporter) -> contextlib.AbstractContextManager[None]:
     """Says what the exporter will do to the graph. For a converter it is `portable` too."""
     is_portable = current_scope().portable or not exporter.writes_saved_model
     return _changed_scope(portable=is_portable, exporter=exporter)
+
+
+def _inherited_variable_creators() -> Sequence[Any]:
+    """The creators that a strategy has handed to this replica's thread, outermost first."""
+    stack = getattr(threading.current_thread(), "_variable_creator_stack", None)
+    if stack:
+        return [creator for _, creator in stack]
+    return ()

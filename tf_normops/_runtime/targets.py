@@ -1,4 +1,4 @@
-"""All that the choice of a form, and the stock forms themselves, know of each kind of device."""
+"""All that the choice of a form, and the stock forms themselves, know of where a call runs."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Target:
-    """A kind of device. `devices.current_target` says which one a call is for.
+    """A kind of device, and how a call is traced. `devices.current_target` gives that of a call.
 
     Attributes:
         kind: "CPU" or "GPU".
@@ -21,6 +21,8 @@ class Target:
         max_kept_logits: A softmax with no more logits than this keeps them for its gradient.
         block_logits: The logits in one block of a larger softmax.
         block_estimates: The elements of the largest tensor for one block of a search's queries.
+        under_xla: Whether the function that is being traced, or one that calls it, is compiled.
+        is_export: Whether a graph is being traced for a runtime that lacks this package.
     """
 
     kind: str
@@ -32,6 +34,8 @@ class Target:
     max_kept_logits: int
     block_logits: int
     block_estimates: int
+    under_xla: bool = False
+    is_export: bool = False
 
     def rounds_to_tf32(self, points: tf.Tensor) -> bool:
         return self.has_tf32 and points.dtype == tf.float32

@@ -12,7 +12,7 @@ from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from tf_normops._runtime import call_stack, scopes
-from tf_normops._runtime.private_api import tracing_for_xla
+from tf_normops._runtime.tracing import tracing_for_xla
 
 _make_key = function_context.make_function_context
 _get_concrete_function = Function._get_concrete_function_garbage_collected

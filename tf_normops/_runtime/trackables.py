@@ -14,7 +14,8 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import VARIABLE_VALUE_KEY
 
-from tf_normops._runtime.private_api import array_view, unconverted
+from tf_normops._runtime.eager import array_view
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._tensors import HOST
 
 Entries = dict[str, tf.Tensor]

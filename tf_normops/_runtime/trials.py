@@ -5,12 +5,15 @@ TensorFlow's, since the library has its own CUDA runtime.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
-from tf_normops._runtime.private_api import run_apart
+Result = TypeVar("Result")
 
 Form = Callable[..., Sequence[tf.Tensor]]
 
@@ -43,3 +46,14 @@ class Trial:
         upstream = random.random(tuple(output.shape), np.float32)
         gradients = tape.gradient(output, inputs, tf.constant(upstream))
         return np.concatenate([np.ravel(result) for result in (output, *gradients)])
+
+
+def run_apart(device: str, function: Callable[..., Result], *args: Any) -> Result:
+    """Eagerly, in a new thread, which is outside the caller's trace, tapes, strategy and scopes."""
+
+    def run() -> Result:
+        with context.eager_mode(), tf.device(device):
+            return function(*args)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import tracing_for_xla
-from tf_normops._runtime.scopes import is_export
+from tf_normops._runtime.targets import Target
 from tf_normops._tensors import ceil_div, maximum, size, with_shape
 from tf_normops._types import Size, Tensors
 
@@ -17,9 +16,9 @@ from tf_normops._types import Size, Tensors
 State = TypeVar("State")
 
 
-def _only_if(needed: tf.Tensor, loop: Callable[[], State], start: State) -> State:
+def _only_if(needed: tf.Tensor, loop: Callable[[], State], start: State, target: Target) -> State:
     """ONNX Runtime copies all that a loop reads even if it runs no turn, so it is guarded."""
-    if not is_export() and not tracing_for_xla():  # tf.vectorized_map batches the bare loop best
+    if not target.is_export and not target.under_xla:  # tf.vectorized_map batches a bare loop best
         return loop()
     result: State = tf.cond(needed, loop, lambda: start)
     return result
@@ -29,6 +28,7 @@ def loop_if_needed(
     condition: Callable[[State, tf.Tensor], tf.Tensor],
     body: Callable[[State, tf.Tensor], tuple[State, tf.Tensor]],
     start: tuple[State, tf.Tensor],
+    target: Target,
 ) -> State:
     """The last value of the first variable of a loop that often has nothing to do."""
 
@@ -36,7 +36,7 @@ def loop_if_needed(
         result: State = tf.while_loop(condition, body, start, parallel_iterations=1)[0]
         return result
 
-    return _only_if(condition(*start), loop, start[0])
+    return _only_if(condition(*start), loop, start[0], target)
 
 
 class Block(NamedTuple):
@@ -83,7 +83,7 @@ def _start_of_a_stack(result: tf.Tensor, blocks: Size) -> tf.Tensor:
 
 
 def over_blocks(
-    step: Step, total: Size, max_rows: Size, differentiable: bool = False
+    step: Step, total: Size, max_rows: Size, target: Target, differentiable: bool = False
 ) -> tuple[Tensors, Tensors]:
     """Runs `step` on equal blocks of `total` rows. Returns the joined results, and the totals.
 
@@ -122,8 +122,8 @@ def over_blocks(
         return last
 
     needed = blocks > 1
-    unguarded = isinstance(blocks, int) or tracing_for_xla()
-    stacks, totals = loop() if unguarded else _only_if(needed, loop, state)
+    unguarded = isinstance(blocks, int) or target.under_xla
+    stacks, totals = loop() if unguarded else _only_if(needed, loop, state, target)
 
     def joined(stack: tf.Tensor) -> tf.Tensor:
         row_shape = [size(stack, axis) for axis in range(2, stack.shape.rank)]

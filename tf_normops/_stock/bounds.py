@@ -7,27 +7,26 @@ results.
 """
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from tf_normops._runtime.private_api import tracing_for_xla, unrecorded, whole_buffer, with_gradient
+from tf_normops._runtime.gradients import unrecorded, with_gradient
+from tf_normops._runtime.targets import Target
 from tf_normops._tensors import maximum, size, with_shape
 
 
-def size_may_depend_on_data(tensor: tf.Tensor) -> bool:
-    return tensor.shape[0] is None and tracing_for_xla()
-
-
-def padded_to_max_size(tensor: tf.Tensor, filler: float | None = None) -> tf.Tensor:
+def padded_to_max_size(tensor: tf.Tensor, target: Target, filler: float | None = None) -> tf.Tensor:
     """Under XLA, the whole buffer. Its unused rows hold `filler`, or else anything.
 
     An empty batch gets one such row, since XLA compiles even a loop that runs no turn, and refuses
     to pick or put rows in an empty tensor.
     """
-    if tensor.shape[0] or not tracing_for_xla():
+    if tensor.shape[0] or not target.under_xla:
         return tensor
     count = size(tensor)
     later_axes = tensor.shape.rank - 1
     with unrecorded():
-        whole = whole_buffer(tensor)
+        whole = gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, 0)
+        whole.set_shape(tensor.shape)
         whole = tf.pad(whole, [[0, maximum(1 - size(whole), 0)]] + [[0, 0]] * later_axes)
     if tensor.dtype.is_floating:
         (whole,) = with_gradient([whole], [tensor], lambda dwhole: [dwhole[:count]])

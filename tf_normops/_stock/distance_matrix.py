@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import unrecorded, with_gradient
+from tf_normops._runtime.gradients import unrecorded, with_gradient
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._stock.near_pairs import near_pulls, with_exact_squares
 from tf_normops._stock.normalize import direction_and_length
@@ -30,14 +31,14 @@ _FEW_DIFFERENCES = 2**18
 _STEPS = 2**10
 
 
-def distance_matrix(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
+def distance_matrix(x: tf.Tensor, y: tf.Tensor, metric: str, target: Target) -> tf.Tensor:
     """In the compute type, for points with equal batch axes."""
     is_symmetric = x is y
     x = in_compute_type(x)
     y = x if is_symmetric else in_compute_type(y)
     from_squares = DISTANCES[metric].from_squares
     if not DISTANCES[metric].on_directions:
-        return from_squares(_pairwise_squares(x, y))
+        return from_squares(_pairwise_squares(x, y, target))
 
     x_unit, x_length = direction_and_length(x)
     if is_symmetric:
@@ -46,7 +47,7 @@ def distance_matrix(x: tf.Tensor, y: tf.Tensor, metric: str) -> tf.Tensor:
     else:
         y_unit, y_length = direction_and_length(y)
     has_a_zero = (x_length <= 0) | tf.expand_dims(y_length[..., 0] <= 0, -2)
-    distances = from_squares(_pairwise_squares(x_unit, y_unit))
+    distances = from_squares(_pairwise_squares(x_unit, y_unit, target))
     return tf.where(has_a_zero, tf.ones([], distances.dtype), distances)
 
 
@@ -58,12 +59,12 @@ def has_few_differences(x: tf.Tensor, y: tf.Tensor, limit: int) -> bool:
     return bool(coordinates * y.shape[-2] <= limit)
 
 
-def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def _pairwise_squares(x: tf.Tensor, y: tf.Tensor, target: Target) -> tf.Tensor:
     if has_few_differences(x, y, _FEW_DIFFERENCES):
         differences = tf.math.squared_difference(tf.expand_dims(x, -2), tf.expand_dims(y, -3))
         return tf.reduce_sum(differences, -1)
     if x.shape.rank in (2, 3) and x.shape.rank == y.shape.rank:
-        return _expanded(x, y, x is y)
+        return _expanded(x, y, x is y, target)
 
     batch = tf.shape(x)[:-2]
 
@@ -71,13 +72,13 @@ def _pairwise_squares(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         shape = tf.concat([[tf.reduce_prod(batch)], tf.shape(side)[-2:]], 0)
         return with_shape(tf.reshape(side, shape), [None] * 3)
 
-    squares = _expanded(with_one_batch_axis(x), with_one_batch_axis(y), x is y)
+    squares = _expanded(with_one_batch_axis(x), with_one_batch_axis(y), x is y, target)
     squares = tf.reshape(squares, tf.concat([batch, tf.shape(squares)[1:]], 0))
     columns = y.shape[-2] if y.shape.rank else None
     return with_shape(squares, x.shape[:-1].concatenate([columns]))
 
 
-def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:
+def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool, target: Target) -> tf.Tensor:
     with unrecorded():
         centre, step = _grid(x, y)
         left = _split(x, centre, step)
@@ -91,13 +92,13 @@ def _expanded(x: tf.Tensor, y: tf.Tensor, same: bool) -> tf.Tensor:
             zero_or_nan = tf.reduce_sum(tf.math.squared_difference(x, x), -1, keepdims=True)
             squares = tf.where(own, zero_or_nan, squares)
             needs_differences = near & ~own
-        squares = with_exact_squares(x, y, squares, needs_differences)
+        squares = with_exact_squares(x, y, squares, needs_differences, target=target)
 
     def gradient(upstream: tf.Tensor) -> Tensors:
         weights = with_shape(tf.convert_to_tensor(upstream), near.shape)
         with unrecorded():
             far = _pulls(x - centre, y - centre, tf.where(near, tf.zeros([], x.dtype), weights))
-            pulls = near_pulls(x, y, weights, needs_differences, *far)
+            pulls = near_pulls(x, y, weights, needs_differences, *far, target=target)
 
         def second_order(dx: tf.Tensor, dy: tf.Tensor) -> Tensors:
             dx, dy = map(tf.convert_to_tensor, (dx, dy))

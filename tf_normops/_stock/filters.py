@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import optimization_barrier, tracing_for_xla
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import optimization_barrier
 from tf_normops._tensors import int64, maximum, size, with_shape
 from tf_normops._types import Size
 
@@ -49,9 +50,9 @@ class KeyMetadata(NamedTuple):
     attributes: tf.Tensor | None = None
 
 
-def positions(count: Size) -> tf.Tensor:
+def positions(count: Size, target: Target) -> tf.Tensor:
     """tf.range in int64. XLA would store that in its program, so that the program would grow."""
-    if not tracing_for_xla():
+    if not target.under_xla:
         return tf.range(int64(count))
     return int64(tf.cumsum(optimization_barrier(tf.ones([count], tf.int32)), exclusive=True))
 
@@ -69,22 +70,23 @@ class Filter:
     """
 
     def __init__(
-        self, rows: Size, metadata: KeyMetadata, given: Queries, ragged: tf.Tensor
+        self, rows: Size, metadata: KeyMetadata, given: Queries, ragged: tf.Tensor, target: Target
     ) -> None:
+        self._target = target
         self._rows = rows
         self._ids = metadata.ids
         self._attributes = metadata.attributes
-        self.present = positions(rows) < metadata.count
+        self.present = positions(rows, target) < metadata.count
         if metadata.valid is not None:
             self.present &= metadata.valid
         self.eligible = self.present
-        self.excludes_many = given.spans is not None or not _are_few(given.exclude)
+        self.excludes_many = given.spans is not None or not _are_few(given.exclude, target)
         # Many ids are turned into indices: each into that of the first key that has it.
         self._ragged = ragged
         self._firsts = None
         if metadata.ids is not None and self.excludes_many:
             excluded = [given.exclude, ragged]
-            self._firsts, excluded = _first_keys(metadata.ids, self.eligible, excluded)
+            self._firsts, excluded = _first_keys(metadata.ids, self.eligible, excluded, target)
             exclude, self._ragged = excluded
             given = given._replace(exclude=exclude)
             self._ids = None
@@ -109,7 +111,7 @@ class Filter:
         """-inf wherever a query's own filters rule a key out. The columns may run past the keys."""
 
         def of_keys(column: tf.Tensor) -> tf.Tensor:
-            keys = int64(first_key) + positions(size(estimates, 1))
+            keys = int64(first_key) + positions(size(estimates, 1), self._target)
             return tf.gather(column, tf.minimum(keys, int64(self._rows - 1)))
 
         def ruled_out(mask: tf.Tensor) -> tf.Tensor:
@@ -142,7 +144,7 @@ class Filter:
             rows = tf.expand_dims(tf.range(size(queries.exclude)), 1)
             yield int64(rows), queries.exclude
         if queries.spans is not None:
-            yield _pairs_in_spans(self._ragged, queries.spans)
+            yield _pairs_in_spans(self._ragged, queries.spans, self._target)
 
     def max_queries(self, elements: int) -> Size:
         """The most queries for which `apply` makes no tensor with more `elements`."""
@@ -151,14 +153,16 @@ class Filter:
         return maximum(elements // self._rows, 1)
 
 
-def _are_few(exclude: tf.Tensor | None) -> bool:
+def _are_few(exclude: tf.Tensor | None, target: Target) -> bool:
     if exclude is None:
         return True
-    limit = _FEW_IDS_UNDER_XLA if tracing_for_xla() else _FEW_IDS
+    limit = _FEW_IDS_UNDER_XLA if target.under_xla else _FEW_IDS
     return exclude.shape[1] is not None and exclude.shape[1] <= limit
 
 
-def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _pairs_in_spans(
+    ragged: tf.Tensor, spans: tf.Tensor, target: Target
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Each value of `ragged` in these spans, and the number of its span. XLA has no ragged ops.
 
     Under XLA there are always as many pairs as `ragged` has values, and the spare ones get a number
@@ -166,7 +170,7 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
     """
     begins, ends = tf.unstack(spans, 2, 1)
     listed_ends = tf.cumsum(ends - begins)  # with the spans laid end to end
-    if tracing_for_xla():
+    if target.under_xla:
         count = size(ragged)
     else:
         count = tf.cast(listed_ends[-1], tf.int32)
@@ -177,7 +181,7 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
     )
     rows = tf.cumsum(boundaries[:-1])
     shifts = tf.gather(ends - listed_ends, tf.minimum(rows, int64(size(spans)) - 1))
-    places = positions(count) + shifts
+    places = positions(count, target) + shifts
     # One more value follows, so that there is something to gather even if all spans are empty.
     values = tf.concat([ragged, tf.constant([-1], tf.int64)], 0)
     values = tf.gather(values, tf.clip_by_value(places, 0, int64(size(ragged))))
@@ -185,8 +189,7 @@ def _pairs_in_spans(ragged: tf.Tensor, spans: tf.Tensor) -> tuple[tf.Tensor, tf.
 
 
 def _scattered(places: tf.Tensor, values: tf.Tensor, shape: list[Size]) -> tf.Tensor:
-    """Zeros with these values put in. Of values that share a place,
-    a runtime may keep any one, or their sum.
+    """Zeros with these values put in. Of those that share a place, a runtime keeps one, or the sum.
 
     tf.scatter_nd would do, but tf.vectorized_map cannot batch it.
     """
@@ -213,7 +216,7 @@ def _penalties(
 
 
 def _first_keys(
-    ids: tf.Tensor, eligible: tf.Tensor, others: list[tf.Tensor | None]
+    ids: tf.Tensor, eligible: tf.Tensor, others: list[tf.Tensor | None], target: Target
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """For each of the keys' `ids`, and each in the `others`, the first key that has that id.
 
@@ -221,7 +224,7 @@ def _first_keys(
     """
     parts = [ids, *(tf.reshape(part, [-1]) for part in others if part is not None)]
     together = tf.concat(parts, 0)
-    keys = positions(size(ids))
+    keys = positions(size(ids), target)
     # Ids that are distinct and about consecutive each get a slot of their own in a small table.
     slots = 4 * size(ids) + 1
     places = tf.maximum(together, 0) % int64(slots)

@@ -9,13 +9,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import (
-    optimization_barrier,
-    tracing_for_xla,
-    unrecorded,
-    with_gradient,
-)
+from tf_normops._runtime.gradients import unrecorded, with_gradient
 from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import optimization_barrier
 from tf_normops._stock.blocks import Block, over_blocks
 from tf_normops._stock.bounds import as_many_as, padded_to_max_size
 from tf_normops._tensors import maximum, size, with_shape
@@ -99,17 +95,19 @@ def logsumexps(pairs: Pairs, spec: LogitSpec, target: Target) -> Tensors:
 def _padded(pairs: Pairs, target: Target) -> Pairs:
     """Adds the rows that XLA needs. They take part in no sum whose result is kept."""
     pairs = Pairs(
-        x=padded_to_max_size(pairs.x, 0),
-        y=padded_to_max_size(pairs.y, 0),
-        bias=padded_to_max_size(pairs.bias, -math.inf),
-        x_ids=padded_to_max_size(pairs.x_ids),
-        y_ids=padded_to_max_size(pairs.y_ids),
-        row_mask=None if pairs.row_mask is None else padded_to_max_size(pairs.row_mask, False),
+        x=padded_to_max_size(pairs.x, target, 0),
+        y=padded_to_max_size(pairs.y, target, 0),
+        bias=padded_to_max_size(pairs.bias, target, -math.inf),
+        x_ids=padded_to_max_size(pairs.x_ids, target),
+        y_ids=padded_to_max_size(pairs.y_ids, target),
+        row_mask=None
+        if pairs.row_mask is None
+        else padded_to_max_size(pairs.row_mask, target, False),
     )
     # The columns are padded to whole tiles here, because XLA's own padding would copy y and the
     # logits. y itself is padded later, so that its gradient is not.
     missing = -(pairs.y.shape[0] or 0) % target.matmul_tile
-    if missing % 64 == 0 or not tracing_for_xla():
+    if missing % 64 == 0 or not target.under_xla:
         return pairs
     return pairs._replace(
         bias=tf.pad(pairs.bias, [[0, missing]], constant_values=-math.inf),
@@ -128,7 +126,7 @@ class _InBlocks:
         self._dtype = pairs.x.dtype
         self._matmul_dtype = spec.matmul_dtype or self._dtype
         self._needs_peaks = spec.largest_logit > _LARGEST_WITHOUT_PEAK
-        self._block_logits = target.block_logits
+        self._target = target
         with unrecorded():
             sums = self._sums()
         # Each is for the rows, and then for the columns if there is a row mask.
@@ -148,7 +146,7 @@ class _InBlocks:
         """It is not kept: a gradient that XLA compiles apart must work its own sizes out."""
         y = self._pairs.y
         # A block may have more logits than the target asks for where y itself is larger than that.
-        return maximum(self._block_logits // maximum(size(y), 1), maximum(size(y, 1), 1))
+        return maximum(self._target.block_logits // maximum(size(y), 1), maximum(size(y, 1), 1))
 
     def _operands(self) -> Tensors:
         x, y, bias = self._pairs[:3]
@@ -179,7 +177,7 @@ class _InBlocks:
                 columns = _merged(columns, self._peak_and_total(self._in_columns(logits, block), 0))
             return self._peak_and_total(logits + pairs.bias, 1), columns
 
-        rows, columns = over_blocks(step, size(x), self._block_rows())
+        rows, columns = over_blocks(step, size(x), self._block_rows(), self._target)
         return [*(with_shape(part, x.shape[:1]) for part in rows), *columns]
 
     def _gradient(self, *upstream: tf.Tensor) -> Tensors:
@@ -212,7 +210,9 @@ class _InBlocks:
                 sums = [old + new for old, new in zip(before, sums, strict=True)]
             return [tf.cast(dx, self._dtype)], sums
 
-        (dx,), sums = over_blocks(step, size(x), self._block_rows(), differentiable=True)
+        (dx,), sums = over_blocks(
+            step, size(x), self._block_rows(), self._target, differentiable=True
+        )
         gradients = [with_shape(dx, x.shape), *sums]
         if unit is None:
             return gradients

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.bounds import padded_to_max_size
 from tf_normops._stock.semihard import semihard_slopes
 from tf_normops._tensors import in_compute_type, int64
@@ -59,13 +60,13 @@ _RULES: dict[str, Callable[[_Pairs], tuple[tf.Tensor, tf.Tensor]]] = {
 
 
 def batch_padded_to_max_size(
-    embeddings: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
+    embeddings: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor, target: Target
 ) -> Tensors:
     """The added samples have weight 0, and so are absent."""
     return (
-        padded_to_max_size(embeddings),
-        padded_to_max_size(labels),
-        padded_to_max_size(weights, 0),
+        padded_to_max_size(embeddings, target),
+        padded_to_max_size(labels, target),
+        padded_to_max_size(weights, target, 0),
     )
 
 
@@ -76,8 +77,9 @@ def mine_matrix(
     margin: tf.Tensor,
     rule: str,
     measure: Measure,
+    target: Target,
 ) -> tf.Tensor:
-    embeddings, labels, weights = batch_padded_to_max_size(embeddings, labels, weights)
+    embeddings, labels, weights = batch_padded_to_max_size(embeddings, labels, weights, target)
     dtype = weights.dtype
     present = tf.not_equal(weights, 0)
     # An absent sample may hold anything, even NaN, which must not reach the others' gradients.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import loop_if_needed
 from tf_normops._tensors import maximum, minimum, size, with_shape
 from tf_normops._types import Tensors
@@ -49,6 +50,7 @@ def _in_rounds(
     mask: tf.Tensor,
     update: Callable[[_Round, Tensors], Tensors],
     start: Tensors,
+    target: Target,
 ) -> Tensors:
     set_rows = maximum(size(x, -2), 1)
     width = size(mask, -1)
@@ -77,31 +79,31 @@ def _in_rounds(
 
     cursors = tf.where(tf.reduce_any(mask, 1) & (height > 0), 0, width)
     matrices: Tensors = [_matrix(stack) for stack in start]
-    ends = loop_if_needed(any_left, one_round, (matrices, cursors))
+    ends = loop_if_needed(any_left, one_round, (matrices, cursors), target)
     return [_shaped_like(*pair) for pair in zip(ends, start, strict=True)]
 
 
 @functools.cache
-def traced(function: Callable[..., Any], specs: tuple[tf.TensorSpec, ...]) -> Any:
-    return tf.function(function, specs, autograph=False)
+def traced(function: Callable[..., Any], specs: tuple[tf.TensorSpec, ...], target: Target) -> Any:
+    return tf.function(lambda *inputs: function(*inputs, target=target), specs, autograph=False)
 
 
 def _as_a_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     """An eager loop would copy its totals in every round."""
 
     @functools.wraps(function)
-    def run(*inputs: tf.Tensor) -> Any:
+    def run(*inputs: tf.Tensor, target: Target) -> Any:
         if not tf.executing_eagerly():
-            return function(*inputs)
+            return function(*inputs, target=target)
         specs = tuple(tf.TensorSpec([None] * tensor.ndim, tensor.dtype) for tensor in inputs)
-        return traced(function, specs)(*inputs)
+        return traced(function, specs, target)(*inputs)
 
     return run
 
 
 @_as_a_graph
 def with_exact_squares(
-    x: tf.Tensor, y: tf.Tensor, squares: tf.Tensor, mask: tf.Tensor
+    x: tf.Tensor, y: tf.Tensor, squares: tf.Tensor, mask: tf.Tensor, *, target: Target
 ) -> tf.Tensor:
     """The squared distances, with those of the mask made exact."""
 
@@ -109,12 +111,19 @@ def with_exact_squares(
         exact = tf.reduce_sum(pairs.differences * pairs.differences, -1)
         return [tf.tensor_scatter_nd_update(totals[0], pairs.entries(), exact)]
 
-    return _in_rounds(x, y, mask, update, [squares])[0]
+    return _in_rounds(x, y, mask, update, [squares], target)[0]
 
 
 @_as_a_graph
 def near_pulls(
-    x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor, mask: tf.Tensor, dx: tf.Tensor, dy: tf.Tensor
+    x: tf.Tensor,
+    y: tf.Tensor,
+    weights: tf.Tensor,
+    mask: tf.Tensor,
+    dx: tf.Tensor,
+    dy: tf.Tensor,
+    *,
+    target: Target,
 ) -> Tensors:
     """Adds to dx and dy the pulls that the pairs of the mask give them."""
 
@@ -126,4 +135,4 @@ def near_pulls(
             tf.tensor_scatter_nd_add(totals[1], pairs.others[..., None], -pulls),
         ]
 
-    return _in_rounds(x, y, mask, update, [dx, dy])
+    return _in_rounds(x, y, mask, update, [dx, dy], target)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.scopes import current_scope, is_export
+from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.targets import Target
 from tf_normops._tensors import in_compute_type, size
 from tf_normops._types import Axes
 
@@ -18,9 +19,9 @@ _PLAIN_FLOORS = 1e-25, 1e6
 _NEGLIGIBLE_EPSILON = 1e-6
 
 
-def takes_plain_line(x: tf.Tensor, epsilon: float | tf.Tensor, mode: str) -> bool:
+def takes_plain_line(x: tf.Tensor, epsilon: float | tf.Tensor, mode: str, target: Target) -> bool:
     """Whether this is an export, which gives up the ends of the range for speed and for int8."""
-    if not is_export() or x.dtype != tf.float32 or tf.is_tensor(epsilon):
+    if not target.is_export or x.dtype != tf.float32 or tf.is_tensor(epsilon):
         return False
     return _PLAIN_FLOORS[0] <= _floor(epsilon, mode) <= _PLAIN_FLOORS[1]
 
@@ -84,10 +85,10 @@ def _for_the_builtin(x: tf.Tensor, floor: float, mode: str) -> tf.Tensor:
 
 
 def unit_and_norm(
-    x: tf.Tensor, axes: Axes, epsilon: float | tf.Tensor, mode: str
+    x: tf.Tensor, axes: Axes, epsilon: float | tf.Tensor, mode: str, target: Target
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """x / d and d from stock ops, in the compute type."""
-    if takes_plain_line(x, epsilon, mode):
+    if takes_plain_line(x, epsilon, mode, target):
         return _plain_line(x, axes, epsilon, mode)
     if not tf.is_tensor(epsilon) and epsilon == 0:
         return direction_and_length(x, axes)

@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import tracing_for_xla
 from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import Block, loop_if_needed, over_blocks
 from tf_normops._stock.bounds import as_many_as, never_empty, padded_to_max_size
@@ -117,9 +116,10 @@ class ShortlistSearch:
         target: Target,
     ) -> None:
         self._distinct = metadata.ids if distinct_ids else None  # the ids that must not repeat
-        keys = in_compute_type(padded_to_max_size(tf.stop_gradient(keys)))
+        self._target = target
+        keys = in_compute_type(padded_to_max_size(tf.stop_gradient(keys), target))
         self._keys = keys
-        self._filter = Filter(size(keys), metadata, given, ragged)
+        self._filter = Filter(size(keys), metadata, given, ragged, target)
         self._count = int64(metadata.count)
         self._k = k
         self._metric = metric
@@ -132,9 +132,7 @@ class ShortlistSearch:
         self._longest = self._outliers.longest_other
         self._block_estimates = target.block_estimates
         self._in_tf32 = target.rounds_to_tf32(keys)
-        # XLA has the matmul itself round its results, which halves the traffic that bounds it.
-        self._in_float16 = self._in_tf32 and tracing_for_xla()
-        if self._in_float16:
+        if self._in_tf32 and target.under_xla:  # where they are in float16
             self._block_estimates *= 2
         # The larger the error, the longer a shortlist must be for its last key to be clearly worse.
         spare_places = k + 44 if self._in_tf32 else k // 4 + 6
@@ -149,13 +147,13 @@ class ShortlistSearch:
         """`(N, k)`, in int64, and -1 where a place cannot be filled."""
         given = self._filter.queries
         points = in_compute_type(tf.stop_gradient(given.points))
-        padded = padded_to_max_size if tracing_for_xla() else never_empty
-        queries = given._replace(points=points).take(padded)
+        queries = given._replace(points=points).take(self._with_some_rows)
         by_matmul = self._first_search()
         (found, certain), _ = over_blocks(
             lambda block, _: (by_matmul(queries.take(block.take)), []),
             size(queries.points),
             self._block_queries(),
+            self._target,
         )
         # tf.vectorized_map must know these shapes, to batch the loops below.
         static_k = self._k if isinstance(self._k, int) else None
@@ -163,13 +161,22 @@ class ShortlistSearch:
         certain = with_shape(certain, queries.points.shape[:1])
         if self._distinct is not None:
             rows = minimum(size(queries.points), _DEEP_QUERIES)
-            found, certain = _search_again(self._deeper_search(), rows, queries, found, certain)
+            found, certain = _search_again(
+                self._deeper_search(), rows, queries, found, certain, self._target
+            )
         if self._in_tf32:
             max_rows = minimum(self._filter.max_queries(_FINE_ELEMENTS), _FINE_QUERIES)
             rows = minimum(size(queries.points), max_rows)
-            found, certain = _search_again(self._by_split_matmul, rows, queries, found, certain)
-        found, _ = _search_again(self._by_differences, 1, queries, found, certain)
+            found, certain = _search_again(
+                self._by_split_matmul, rows, queries, found, certain, self._target
+            )
+        found, _ = _search_again(self._by_differences, 1, queries, found, certain, self._target)
         return with_shape(as_many_as(found, given.points), [given.points.shape[0], static_k])
+
+    def _with_some_rows(self, part: tf.Tensor) -> tf.Tensor:
+        if self._target.under_xla:
+            return padded_to_max_size(part, self._target)
+        return never_empty(part)
 
     def _block_queries(self) -> Size:
         for_each_listed = maximum(size(self._keys, 1), RUN_LENGTH)
@@ -177,11 +184,20 @@ class ShortlistSearch:
         return maximum(self._block_estimates // widest, 1)
 
     def _first_search(self) -> Callable[[Queries], Tensors]:
-        """`_by_matmul`, with the keys made ready for it."""
+        """The search by a plain matmul, with the keys made ready for it.
+
+        It gets `columns`: the keys, their squares, and which of them are eligible.
+        """
         top_k = _TopK(size(self._keys), self._length)
         columns = [self._keys, self._squares, self._filter.eligible]
-        if tracing_for_xla():  # which pads the estimates without copying them
-            return functools.partial(self._by_matmul, columns, top_k)
+        if self._target.under_xla and self._in_tf32:
+            return functools.partial(self._by_float16_estimates, columns, top_k)
+        if self._in_tf32 or self._keys.dtype == tf.float64:
+            by_matmul = self._by_known_precision
+        else:
+            by_matmul = self._by_probed_precision
+        if self._target.under_xla:  # which pads the estimates without copying them
+            return functools.partial(by_matmul, columns, top_k)
         # Other runtimes would copy them, even to add nothing, but pad constant keys beforehand.
         padding = [[0, top_k.missing_columns], [0, 0]]
         keys = tf.pad(self._keys, padding)
@@ -189,7 +205,7 @@ class ShortlistSearch:
         # ONNX pads no booleans.
         eligible = tf.pad(tf.cast(self._filter.eligible, tf.float32), padding[:1]) > 0
         columns = [keys, squares, eligible]
-        return functools.partial(self._by_matmul, columns, top_k.of_whole_runs)
+        return functools.partial(by_matmul, columns, top_k.of_whole_runs)
 
     def _deeper_search(self) -> Callable[[Queries], Tensors]:
         """For a query whose shortlist has been filled by the keys of fewer than k ids."""
@@ -197,50 +213,53 @@ class ShortlistSearch:
         deeper._length = self._length * _DEEPENING
         return deeper._first_search()
 
-    def _by_matmul(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
-        """`columns` holds the keys, their squares, and which of them are eligible."""
+    def _by_float16_estimates(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
+        """XLA has the matmul itself round its results, which halves the traffic that bounds it."""
         similarity = Similarity(queries.points, self._metric, self._longest)
-        fixed = fixed_estimate(self._keys.dtype)
+        unit = similarity.largest() / 2**15
+        estimates = tf.cast(similarity.estimates(plain_matmul, *columns, unit=unit), tf.float16)
+        estimates, indices = top_k(self._filtered(estimates, columns[2], queries))
+        estimates = tf.cast(estimates, tf.float32) * unit
+        # The second term is for a result so small that float16 flushes it to 0.
+        rounding = tf.abs(tf.reduce_min(estimates, 1, keepdims=True)) / 2**10 + unit / 2**14
+        shortlist = _Shortlist(similarity, estimates, indices, fixed_estimate(tf.float16) * unit)
+        return self._verified(queries, shortlist, TF32_ERROR, rounding)
 
-        def best(estimates: tf.Tensor, rows: Queries) -> Tensors:
-            return top_k(self._filter.apply(self._with_outliers(estimates, columns[2]), rows))
+    def _by_known_precision(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
+        """In TF32, or in float64, which no device rounds."""
+        similarity = Similarity(queries.points, self._metric, self._longest)
+        estimates = similarity.estimates(plain_matmul, *columns)
+        estimates, indices = top_k(self._filtered(estimates, columns[2], queries))
+        shortlist = _Shortlist(similarity, estimates, indices, fixed_estimate(estimates.dtype))
+        return self._verified(queries, shortlist, TF32_ERROR if self._in_tf32 else 0.0)
 
-        if self._in_float16:
-            unit = similarity.largest() / 2**15
-            estimates = tf.cast(similarity.estimates(plain_matmul, *columns, unit=unit), tf.float16)
-            estimates, indices = best(estimates, queries)
-            estimates = tf.cast(estimates, tf.float32) * unit
-            # The second term is for a result so small that float16 flushes it to 0.
-            rounding = tf.abs(tf.reduce_min(estimates, 1, keepdims=True)) / 2**10 + unit / 2**14
-            fixed = fixed_estimate(tf.float16) * unit
-            shortlist = _Shortlist(similarity, estimates, indices, fixed)
-            return self._verified(queries, shortlist, TF32_ERROR, rounding)
-
-        if self._in_tf32 or self._keys.dtype == tf.float64:
-            estimates, indices = best(similarity.estimates(plain_matmul, *columns), queries)
-            shortlist = _Shortlist(similarity, estimates, indices, fixed)
-            error = TF32_ERROR if self._in_tf32 else 0.0
-            return self._verified(queries, shortlist, error)
-
-        # The probes stay with the queries until after the top-k, since slicing them off the
-        # estimates would copy those.
+    def _by_probed_precision(self, columns: Tensors, top_k: _Select, queries: Queries) -> Tensors:
+        """In float32, on a device that may or may not keep its digits."""
+        similarity = Similarity(queries.points, self._metric, self._longest)
         count = size(queries.points)
         probes = precision_probes(tf.gather(self._keys, self._outliers.a_long_key))
         estimates = similarity.estimates(
             lambda points, keys: plain_matmul(tf.concat([points, probes], 0), keys), *columns
         )
-        estimates, indices = best(estimates, queries.with_unfiltered_rows(size(probes)))
+        # The probes stay with the queries until after the top-k, since slicing them off the
+        # estimates would copy those.
+        with_probes = queries.with_unfiltered_rows(size(probes))
+        estimates, indices = top_k(self._filtered(estimates, columns[2], with_probes))
+        fixed = fixed_estimate(estimates.dtype)
         shortlist = _Shortlist(similarity, estimates[:count], indices[:count], fixed)
         has_all_digits = tf.reduce_any(estimates[count] < estimates[count + 1])
         return self._verified(queries, shortlist, tf.where(has_all_digits, 0.0, TF32_ERROR))
 
+    def _filtered(self, estimates: tf.Tensor, eligible: tf.Tensor, queries: Queries) -> tf.Tensor:
+        return self._filter.apply(self._with_outliers(estimates, eligible), queries)
+
     def _with_outliers(self, estimates: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:
         # XLA fuses it with the next pass over the estimates, which have a column for each key.
-        if tracing_for_xla():
+        if self._target.under_xla:
             return self._outliers.with_fixed_estimates(estimates, eligible, tf.identity)
 
         def fixed() -> tf.Tensor:
-            keys = tf.minimum(positions(size(eligible)), self._last_key)
+            keys = tf.minimum(positions(size(eligible), self._target), self._last_key)
             return self._outliers.with_fixed_estimates(
                 estimates, eligible, lambda column: tf.gather(column, keys)
             )
@@ -275,7 +294,7 @@ class ShortlistSearch:
             return [], [estimates, indices]
 
         block_keys = maximum(_FINE_ELEMENTS // maximum(3 * size(self._keys, 1), _FINE_QUERIES), 1)
-        _, (estimates, indices) = over_blocks(step, size(self._keys), block_keys)
+        _, (estimates, indices) = over_blocks(step, size(self._keys), block_keys, self._target)
         # The sum has three terms for each coordinate, and tensor cores may truncate it.
         error = SPLIT_ERROR + 5 * summation_error(self._keys)
         shortlist = _Shortlist(similarity, estimates, indices, fixed_estimate(estimates.dtype))
@@ -286,7 +305,7 @@ class ShortlistSearch:
         # Places past the last key are added, since k may be more than there are keys.
         distances = tf.pad(distances, [[0, 0], [0, self._k]])
         eligible = self._filter.eligible_for(query)
-        indices = tf.where(eligible, positions(size(self._keys)), self._count)
+        indices = tf.where(eligible, positions(size(self._keys), self._target), self._count)
         indices = tf.concat([indices, tf.fill([self._k], self._count)], 0)[None]
         return self._ranked(query, distances, indices)[0], tf.ones([1], tf.int32)
 
@@ -372,6 +391,7 @@ def _search_again(
     queries: Queries,
     found: tf.Tensor,
     certain: tf.Tensor,
+    target: Target,
 ) -> Tensors:
     """Gives each uncertain query to `search` once, so many rows at a time."""
 
@@ -393,6 +413,6 @@ def _search_again(
 
     start = [found, certain], 1 - certain
     results: Tensors = loop_if_needed(
-        lambda _, waiting: tf.reduce_sum(waiting) > 0, one_turn, start
+        lambda _, waiting: tf.reduce_sum(waiting) > 0, one_turn, start, target
     )
     return results

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import optimization_barrier
+from tf_normops._runtime.tracing import optimization_barrier
 from tf_normops._stock.normalize import direction_and_length
 from tf_normops._tensors import in_compute_type, size
 

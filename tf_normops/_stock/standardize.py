@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import with_gradient
-from tf_normops._runtime.scopes import is_export
+from tf_normops._runtime.gradients import with_gradient
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.activations import ACTIVATIONS
 from tf_normops._stock.vectors import Vectors, scaled
 from tf_normops._tensors import in_compute_type
@@ -28,13 +28,14 @@ def standardized(
     offset: tf.Tensor | None,
     vectors: Vectors,
     epsilon: float | tf.Tensor,
+    target: Target,
     activation: str = "",
 ) -> Standardized:
     """`activation((x - mean) / sqrt(variance + epsilon) * scale + offset)`"""
     values = in_compute_type(x)
     # About a pivot, a large mean costs the sum no digits, and a constant vector's mean is exact.
     pivot = _pivot(x, vectors)
-    if _takes_plain_ops(values, epsilon):
+    if _takes_plain_ops(values, epsilon, target):
         mean = pivot + vectors.reduced(values - pivot, tf.reduce_mean)
         centered = values - mean
         squares = tf.square(centered)
@@ -70,11 +71,15 @@ def inverse_deviation(variance: tf.Tensor, epsilon: float | tf.Tensor) -> tf.Ten
 
 
 def rms_normalized(
-    x: tf.Tensor, scale: tf.Tensor | None, vectors: Vectors, epsilon: float | tf.Tensor
+    x: tf.Tensor,
+    scale: tf.Tensor | None,
+    vectors: Vectors,
+    epsilon: float | tf.Tensor,
+    target: Target,
 ) -> tf.Tensor:
     """`x / sqrt(mean(x²) + epsilon) * scale`"""
     values = in_compute_type(x)
-    if _takes_plain_ops(values, epsilon):
+    if _takes_plain_ops(values, epsilon, target):
         inverse = _plain_inverse_root(vectors.reduced(tf.square(values), tf.reduce_mean), epsilon)
         y = scaled(values * inverse, scale)
     else:
@@ -142,9 +147,9 @@ def _normalized(
     )
 
 
-def _takes_plain_ops(values: tf.Tensor, epsilon: float | tf.Tensor) -> bool:
+def _takes_plain_ops(values: tf.Tensor, epsilon: float | tf.Tensor, target: Target) -> bool:
     """An export does, since runtimes have fast ones and LiteRT can quantise them."""
-    return is_export() and values.dtype == tf.float32 and _is_floor(epsilon, values.dtype)
+    return target.is_export and values.dtype == tf.float32 and _is_floor(epsilon, values.dtype)
 
 
 def _is_floor(epsilon: float | tf.Tensor, dtype: tf.DType) -> bool:

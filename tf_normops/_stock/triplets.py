@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_normops._runtime.private_api import unrecorded, with_gradient
+from tf_normops._runtime.gradients import unrecorded, with_gradient
 from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import over_blocks
 from tf_normops._stock.metrics import DISTANCES, between_rows
@@ -91,7 +91,9 @@ class TripletLoss:
         return same & self._present, ~same & self._present
 
     def _on_the_matrix(self, x: tf.Tensor, weights: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
-        return mine_matrix(x, self._labels, weights, margin, self._rule, self._measure)
+        return mine_matrix(
+            x, self._labels, weights, margin, self._rule, self._measure, self._target
+        )
 
     def _hard(self, x: tf.Tensor, weights: tf.Tensor, margin: tf.Tensor) -> tf.Tensor:
         def choose(matrix: tf.Tensor) -> Tensors:
@@ -202,6 +204,7 @@ class TripletLoss:
             lambda block, _: ([between_rows(block.take(x)[:, None], x, self._metric)], []),
             size(x),
             maximum(_BLOCK_DIFFERENCES // maximum(size(x) * size(x, 1), 1), 1),
+            self._target,
         )
         return matrix
 

@@ -7,6 +7,7 @@ import math
 
 import tensorflow as tf
 
+from tf_normops._runtime.targets import Target
 from tf_normops._stock.blocks import Block, over_blocks
 from tf_normops._stock.bounds import never_empty
 from tf_normops._stock.metrics import between_rows
@@ -31,6 +32,7 @@ def pairs_within(
     max_pairs: tf.Tensor,
     exclude_self: bool,
     metric: str,
+    target: Target,
 ) -> Tensors:
     """The distance, query and key of each, query after query and each one's best first.
 
@@ -61,7 +63,7 @@ def pairs_within(
         count, *arrays = totals or _nothing_found(keys.dtype)
         no_pairs = tf.zeros([0, 2], tf.int64)
         pairs = tf.cond(count <= max_pairs, lambda: candidates(block), lambda: no_pairs)
-        distances = _measured(queries, keys, pairs, metric)
+        distances = _measured(queries, keys, pairs, metric, target)
         order = _best_first(distances, pairs, radius, exclude_self, metric)
         columns = [distances, pairs[:, 0], pairs[:, 1]]
         arrays = [
@@ -70,7 +72,9 @@ def pairs_within(
         ]
         return [], [count + tf.size(order, tf.int64), *arrays]
 
-    _, (_, *arrays) = over_blocks(step, size(queries), maximum(_BLOCK_ELEMENTS // size(keys), 1))
+    _, (_, *arrays) = over_blocks(
+        step, size(queries), maximum(_BLOCK_ELEMENTS // size(keys), 1), target
+    )
     return [with_shape(array.concat(), [None]) for array in arrays]
 
 
@@ -100,10 +104,12 @@ def _best_first(
     return order
 
 
-def _measured(queries: tf.Tensor, keys: tf.Tensor, pairs: tf.Tensor, metric: str) -> tf.Tensor:
+def _measured(
+    queries: tf.Tensor, keys: tf.Tensor, pairs: tf.Tensor, metric: str, target: Target
+) -> tf.Tensor:
     def step(block: Block, _: Tensors) -> tuple[Tensors, Tensors]:
         query, key = tf.unstack(block.take(pairs), 2, 1)
         return [between_rows(tf.gather(queries, query), tf.gather(keys, key), metric)], []
 
     block_pairs = maximum(_BLOCK_ELEMENTS // maximum(size(keys, 1), 1), 1)
-    return over_blocks(step, size(pairs), block_pairs)[0][0]
+    return over_blocks(step, size(pairs), block_pairs, target)[0][0]

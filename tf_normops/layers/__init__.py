@@ -1,8 +1,8 @@
 """Keras 3 layers. Importing tf_normops registers them, so saved models need no custom_objects."""
 
-from tf_normops._ops.nearest_neighbors import nearest_neighbors
-from tf_normops._ops.pairwise_distance import pairwise_distance
-from tf_normops._ops.pairwise_logsumexp import pairwise_logsumexp
+from tf_normops._ops.distance.pairwise_distance import pairwise_distance
+from tf_normops._ops.loss.pairwise_logsumexp import pairwise_logsumexp
+from tf_normops._ops.neighbors.nearest_neighbors import nearest_neighbors
 from tf_normops.layers._base import register
 from tf_normops.layers._centers import ArcFace, ClassCenters, CosFace
 from tf_normops.layers._distance import CosineSimilarity, L2Distance, SquaredL2Distance

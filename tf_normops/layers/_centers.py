@@ -93,7 +93,7 @@ class ClassCenters(_Centers):
 
     Args:
         num_classes: The number of centres.
-        centers_initializer: Identifierthing that `keras.initializers.get` takes.
+        centers_initializer: Anything that `keras.initializers.get` takes.
         centers_regularizer: An optional regularizer of `centers`.
 
     >>> layer = tf_normops.layers.ClassCenters(2, centers_initializer="identity")

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cosine_similarity import cosines_shape, unrounded_cosines
-from tf_normops._ops.row_distance import L2_DISTANCE, SQUARED_L2_DISTANCE, row_count
+from tf_normops._ops.distance.cosine_similarity import cosines_shape, unrounded_cosines
+from tf_normops._ops.distance.row_distance import L2_DISTANCE, SQUARED_L2_DISTANCE, row_count
 from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops._types import Config, Masks, Shape, Tensors
 from tf_normops.layers._base import Layer, register

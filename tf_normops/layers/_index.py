@@ -7,13 +7,16 @@ import keras
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search import Columns, search, unfilled_distance
+from tf_normops._ops.neighbors.columns import Columns
+from tf_normops._ops.neighbors.search import search, unfilled_distance
 from tf_normops._retrieval import index_checkpoint, index_file
+from tf_normops._retrieval.key_batch import KeyBatch, key_count
 from tf_normops._retrieval.key_store import MAX_KEYS, History, KeyStore
-from tf_normops._retrieval.table import Layout, key_count, pieces
+from tf_normops._retrieval.table import Layout
 from tf_normops._runtime.call_stack import Caller, called_from
-from tf_normops._runtime.private_api import tracing_for_xla, unconverted
-from tf_normops._runtime.scopes import current_scope, is_export
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.scopes import current_scope
+from tf_normops._runtime.tracing import tracing_for_xla, unconverted
 from tf_normops._runtime.trackables import Entries, HasOwnEntries
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._tensors import size, with_shape
@@ -151,9 +154,7 @@ class NearestNeighbors(HasOwnEntries, Layer):
         snapshot = self._store.snapshot()
         held = snapshot.contents()
         rows = None if ids is None else snapshot.rows_of(ids)
-        found = list(pieces(held, rows))
-        if not found:
-            found = [Columns(held.keys[:0], held.ids[:0], held.attributes[:0])]
+        found = list(held.pieces(rows)) or [held.rows(slice(0))]
         keys = tf.concat([piece.keys for piece in found], 0)
         ids = tf.concat([piece.ids for piece in found], 0)
         return keys, ids, tf.concat([piece.attributes for piece in found], 0)
@@ -293,7 +294,8 @@ class NearestNeighbors(HasOwnEntries, Layer):
             if not columns.attributes.shape[1] and is_new():
                 return columns.valid
             return apply(None)
-        if not tracing_for_xla() and not is_export():  # `reset` may yet free their number
+        target = current_target()
+        if not target.under_xla and not target.is_export:  # `reset` may yet free their number
             return tf.cond(is_new(), lambda: columns.valid, lambda: apply(None))
         with tf.init_scope():
             attribute_count = self._store.snapshot().history.attribute_count
@@ -358,14 +360,14 @@ class NearestNeighbors(HasOwnEntries, Layer):
         return index_checkpoint.is_entry(name)
 
     def _restore_entries(self, entries: Entries) -> None:
-        part, history = index_checkpoint.read(entries)
-        self._load([part], history)
+        batch, history = index_checkpoint.read(entries)
+        self._load([batch], history)
 
-    def _load(self, parts: list[Columns], history: History) -> None:
+    def _load(self, batches: list[KeyBatch], history: History) -> None:
         name = type(self).__name__
-        shape = sum(map(key_count, parts)), parts[0].keys.shape[1]
+        shape = key_count(batches), batches[0].keys.shape[1]
         self._build_for(name, "the file's keys", shape)
-        self._store.replace(name, parts, history)
+        self._store.replace(name, batches, history)
 
 
 def _for_attributes(checks: arguments.Checks, where: tf.Tensor, columns: Columns) -> tf.Tensor:

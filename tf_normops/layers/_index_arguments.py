@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search import Columns
+from tf_normops._retrieval.key_batch import KeyBatch
 from tf_normops._runtime.call_stack import Caller, called_from
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._tensors import with_shape
 from tf_normops._types import IdLists, Shape, Size, TensorLike
 
@@ -25,7 +25,7 @@ def added_keys(
     ids: TensorLike | None,
     attributes: TensorLike | None,
     dtype: tf.DType,
-) -> Columns:
+) -> KeyBatch:
     """As a part for a table. Its ids are None if they are to be the default ones."""
     arguments.refuse_unless_ordered(function, "keys", keys)
     keys = arguments.unpacked(keys)
@@ -43,7 +43,7 @@ def added_keys(
         attributes = np.zeros((count, 0), np.int64)
     else:
         attributes = _counting_numbers(function, "attributes", attributes, [(count, None)])
-    return Columns(keys=keys, ids=ids, attributes=attributes)
+    return KeyBatch(keys=keys, ids=ids, attributes=attributes)
 
 
 def _counting_numbers(

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_channel_norm import cross_channel_norm
-from tf_normops._ops.l2_normalize import l2_normalize
+from tf_normops._ops.normalization.cross_channel_norm import cross_channel_norm
+from tf_normops._ops.normalization.l2_normalize import l2_normalize
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
 from tf_normops._types import Config, Identifier, Shape
 from tf_normops.layers._base import Layer, register

@@ -40,6 +40,15 @@ class Loss(keras.losses.Loss):
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return type(self)._function(y_true, y_pred, **self._options())
 
+    def _reduction_of(self, losses: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
+        """Keras's own, for losses that hold their weights already. A mean divides by `count`."""
+        if self.reduction in (None, "none"):
+            return losses
+        total = tf.reduce_sum(losses)
+        if self.reduction == "sum":
+            return total
+        return tf.math.divide_no_nan(total, tf.cast(count * replica_count(), total.dtype))
+
     def _options(self) -> Config:
         return {name: getattr(self, name) for name in self._option_names}
 
@@ -91,14 +100,7 @@ class BatchLoss(Loss):
                 loss = tf.cast(tf.reduce_sum(self.call(y_true, y_pred)), self.dtype)
             finally:
                 _weights.reset(token)
-            # Keras's own losses divide by the replicas exactly when they take a mean.
-            if self.reduction in (None, "none", "sum"):
-                replicas = 1
-            else:
-                replicas = replica_count()
-            if replicas > 1:
-                return loss / replicas
-            return loss
+            return self._reduction_of(loss, 1)
 
     def _whole_samples(self, mask: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return whole_samples(mask, y_pred)

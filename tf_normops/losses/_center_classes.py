@@ -21,7 +21,6 @@ from tf_normops.losses._center_losses import (
     loss_of_cosines,
     points_behind,
 )
-from tf_normops.losses._replicas import replica_count
 
 
 class _MarginLoss(Loss):
@@ -57,16 +56,9 @@ class _MarginLoss(Loss):
                 present = whole_samples(mask, y_pred)
                 weights = tf.where(present, weights, 0)
                 counted = tf.cast(present, self.dtype)
-            losses = self._losses(y_true, y_pred, weights)
-
-            if self.reduction in (None, "none"):
-                return losses
-            if self.reduction == "sum":
-                return tf.reduce_sum(losses)
             if self.reduction == "mean_with_sample_weight" and weights is not None:
                 counted = tf.cast(weights, self.dtype)
-            count = tf.reduce_sum(counted) * replica_count()
-            return tf.math.divide_no_nan(tf.reduce_sum(losses), count)
+            return self._reduction_of(self._losses(y_true, y_pred, weights), tf.reduce_sum(counted))
 
     def _losses(
         self, y_true: TensorLike, y_pred: tf.Tensor, weights: tf.Tensor | None

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import cross_entropies, weighted, with_rows
-from tf_normops._ops.l2_normalize import directions, l2_normalize
-from tf_normops._ops.pairwise_logsumexp import logit_spec
-from tf_normops._runtime.private_api import unconverted
-from tf_normops._runtime.scopes import current_scope
+from tf_normops._ops.loss.cross_entropy import cross_entropies, weighted, with_rows
+from tf_normops._ops.loss.pairwise_logsumexp import logit_spec
+from tf_normops._ops.normalization.l2_normalize import directions, l2_normalize
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.logsumexp import safe_logsumexp
 from tf_normops._stock.metrics import root
 from tf_normops._stock.normalize import BUILTIN_FLOOR
@@ -35,7 +35,7 @@ class MarginRule(NamedTuple):
 def class_cosines(embeddings: tf.Tensor, centers: tf.Tensor) -> tf.Tensor:
     """`(B, C)`. In a trace they remember their points, so that a loss need not compute them."""
     # With this floor, an export takes the form that runs in int8.
-    epsilon = BUILTIN_FLOOR if current_scope().portable else 0.0
+    epsilon = BUILTIN_FLOOR if current_target().is_export else 0.0
     x, y = (l2_normalize(in_compute_type(side), -1, epsilon) for side in (embeddings, centers))
     cosines = tf.clip_by_value(tf.matmul(x, y, transpose_b=True), -1, 1)
     if not tf.executing_eagerly():

@@ -5,9 +5,9 @@ import math
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import cross_entropies, operands, weighted
-from tf_normops._ops.pairwise_logsumexp import logit_spec, logsumexps
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._ops.loss.cross_entropy import cross_entropies, operands, weighted
+from tf_normops._ops.loss.pairwise_logsumexp import logit_spec, logsumexps
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.logsumexp import LogitSpec, safe_logsumexp
 from tf_normops._tensors import COMPUTE_DTYPES, first_rows, size, take_rows
 from tf_normops._types import TensorLike

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.mining import MINING_LOSS
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._ops.loss.mining import MINING_LOSS
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._stock.mining import mine_matrix
 from tf_normops._tensors import in_compute_type
@@ -37,7 +38,7 @@ def _mine(
         return as_function_result(
             MINING_LOSS(*batch, margin, rule=rule, metric=_METRICS[metric])[0]
         )
-    return as_function_result(mine_matrix(*batch, margin, rule, metric))
+    return as_function_result(mine_matrix(*batch, margin, rule, metric, current_target()))
 
 
 @unconverted

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_normops._runtime.call_stack import keeping_added_losses
 from tf_normops._runtime.collectives import collective_sum
-from tf_normops._runtime.private_api import tracing_for_xla, unconverted
+from tf_normops._runtime.tracing import tracing_for_xla, unconverted
 from tf_normops._tensors import COMPUTE_DTYPES, size, with_shape
 
 

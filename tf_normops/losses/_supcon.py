@@ -5,10 +5,10 @@ import math
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.cross_entropy import cross_entropies
-from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.pairwise_logsumexp import logit_spec
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._ops.loss.cross_entropy import cross_entropies
+from tf_normops._ops.loss.pairwise_logsumexp import logit_spec
+from tf_normops._ops.normalization.l2_normalize import directions
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._tensors import size
 from tf_normops._types import TensorLike
 from tf_normops.losses._batch import (

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._tensors import size
 from tf_normops._types import TensorLike
 from tf_normops.losses._batch import as_ids, sample_weights

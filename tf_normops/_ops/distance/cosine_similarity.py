@@ -4,8 +4,10 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.batching import every_input
+from tf_normops._runtime.gradients import attrs_of, requested
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import attrs_of, requested, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.normalize import takes_plain_line, unit_and_norm
 from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops._types import Gradients, Shape, TensorLike, Tensors
@@ -79,11 +81,17 @@ def cosines_shape(function: str, x: tf.TensorShape, y: tf.TensorShape, axis: int
 
 
 def _stock(
-    x: tf.Tensor, y: tf.Tensor, *, axis: int | tf.Tensor, epsilon: float | tf.Tensor, Tout: tf.DType
+    x: tf.Tensor,
+    y: tf.Tensor,
+    *,
+    axis: int | tf.Tensor,
+    epsilon: float | tf.Tensor,
+    Tout: tf.DType,
+    target: Target,
 ) -> Tensors:
-    u, v = (unit_and_norm(side, axis, epsilon, "max_squared")[0] for side in (x, y))
+    u, v = (unit_and_norm(side, axis, epsilon, "max_squared", target)[0] for side in (x, y))
     cosine = tf.reduce_sum(u * v, axis)
-    if takes_plain_line(x, epsilon, "max_squared"):
+    if takes_plain_line(x, epsilon, "max_squared", target):
         return [tf.clip_by_value(cosine, -1, 1)]
     # The clip only removes rounding errors, so it must not touch the derivatives.
     return [cosine + tf.stop_gradient(tf.clip_by_value(cosine, -1, 1) - cosine)]

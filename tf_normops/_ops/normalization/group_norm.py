@@ -6,9 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.standardization import call_with_default_weights
+from tf_normops._ops.normalization.standardization import call_with_default_weights
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import tracing_for_xla, unconverted
 from tf_normops._stock.standardize import standardized
 from tf_normops._stock.vectors import Groups, Vectors
 from tf_normops._tensors import pull_back, size, with_shape
@@ -55,7 +57,7 @@ def group_norm(
     epsilon = arguments.epsilon_or_tensor(function, epsilon)
     scale = arguments.weight(function, "scale", scale, x, [axis])
     offset = arguments.weight(function, "offset", offset, x, [axis])
-    attrs = {"axis": axis, "groups": groups, "epsilon": epsilon}
+    attrs: dict[str, Any] = {"axis": axis, "groups": groups, "epsilon": epsilon}
     activation = arguments.activation(function, activation)
     return GROUP_NORM(x, scale, offset, activation=activation, name=name, **attrs)[0]
 
@@ -69,6 +71,7 @@ def _stock(
     groups: int,
     epsilon: float | tf.Tensor,
     activation: str,
+    target: Target,
 ) -> Tensors:
     values = x
     if x.shape.rank is None:
@@ -89,7 +92,7 @@ def _stock(
         vectors = Groups(rank, axis, *group_shape)
         weight_shape = [channels] + [1] * (rank - 1 - axis)
     scale, offset = (None if w is None else tf.reshape(w, weight_shape) for w in (scale, offset))
-    y = standardized(values, scale, offset, vectors, epsilon, activation).y
+    y = standardized(values, scale, offset, vectors, epsilon, target, activation).y
     if values is not x:
         y = tf.reshape(y, tf.shape(x))
     return [with_shape(y, x.shape)]

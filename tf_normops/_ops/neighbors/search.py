@@ -10,18 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search_gradient import search_gradient
+from tf_normops._ops.neighbors.columns import FORMS, Columns
+from tf_normops._ops.neighbors.search_gradient import search_gradient
 from tf_normops._runtime import library
 from tf_normops._runtime.op import Kernel, Op
-from tf_normops._runtime.private_api import tracing_for_a_file, unconverted
-from tf_normops._runtime.scopes import current_scope, is_export
 from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import tracing_for_a_file, unconverted
 from tf_normops._stock.filters import KeyMetadata, Queries
 from tf_normops._stock.metrics import between_rows
 from tf_normops._stock.rounding import unless_keys_are_rounded
 from tf_normops._stock.search import ShortlistSearch
 from tf_normops._tensors import COMPUTE_DTYPES, HOST, ceil_div, int64, size, take_rows, with_shape
-from tf_normops._types import Column, Size, Tensors
+from tf_normops._types import Size, Tensors
 
 # About as many multiplications as the kernels, which are for Linux only, make in a second.
 _WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
@@ -29,33 +29,9 @@ _WORK_OF_A_CALL = 2**35 * (len(os.sched_getaffinity(0)) if sys.platform == "linu
 _OF_EACH_QUERY = ("queries", "exclude", "spans", "where")
 
 
-class Columns(NamedTuple):
-    """Keys, and what is known of each.
-
-    Only the first `used` rows are searched.
-    """
-
-    keys: Column
-    ids: Column = None
-    attributes: Column = None
-    squares: Column = None  # of key_squares, for the stock form
-    codes: Column = None  # of encode_keys, for the kernel
-    centre: Column = None  # which the codes and the sketches are about
-    axes: Column = None  # of the sketches, which use the first `sketch_width` of them
-    sketch_width: Column = None
-    sketches: Column = None  # in panels, for the kernel
-    used: Column = None
-    valid: Column = None  # false for a row without a key
-
-    def needed(self, has_where: bool) -> "Columns":
-        """Only the columns that a search reads here, so that an export holds no others."""
-        if SEARCH.kernel_can_run():
-            unneeded = ["squares"]
-        else:
-            unneeded = ["codes", "centre", "axes", "sketch_width", "sketches"]
-        if not has_where:
-            unneeded.append("attributes")
-        return self._replace(**dict.fromkeys(unneeded))
+def needed_columns(columns: Columns, has_where: bool) -> Columns:
+    form = "kernel" if SEARCH.kernel_can_run() else "stock form"
+    return columns.read_by(form, *["where"] * has_where)
 
 
 class SearchInputs(NamedTuple):
@@ -121,7 +97,7 @@ def search(
     name: str | None = None,
 ) -> Tensors:
     """Distances in the compute type, and indices. Every negative value of `where` matches all."""
-    of_keys = columns.needed(has_where=where is not None)._asdict()
+    of_keys = needed_columns(columns, has_where=where is not None)._asdict()
     inputs = SearchInputs(queries, key_count=of_keys.pop("used"), where=where, **of_keys)
     if exclude is not None and exclude.spans is None:
         inputs = inputs._replace(exclude=exclude.values)
@@ -162,15 +138,14 @@ def _excluding_own_indices(inputs: SearchInputs) -> SearchInputs:
 
 def _with_empty_inputs(inputs: SearchInputs) -> list[tf.Tensor | Tensors]:
     """An absent input is empty, but for the last three, which are lists of no or one tensor."""
-    wide = COMPUTE_DTYPES[inputs.queries.dtype]
-    dtypes = {"codes": tf.uint8, "centre": wide, "squares": wide, "valid": tf.bool}
     filled = []
     for name, value in inputs._asdict().items():
-        if name in ("axes", "sketch_width", "sketches"):
+        if name in SearchInputs._fields[-3:]:
             value = [] if value is None else [value]
         elif value is None:
             shape = (1, 0) if name in ("exclude", "where") else (0,)
-            value = _empty(shape, dtypes.get(name, tf.int64))
+            dtype = FORMS[name].dtype_beside(inputs.keys.dtype) if name in FORMS else tf.int64
+            value = _empty(shape, dtype)
         filled.append(value)
     return filled
 
@@ -232,7 +207,7 @@ def stock_search(
         return [tf.zeros([size(queries), 0], t) for t in (COMPUTE_DTYPES[keys.dtype], tf.int64)]
     exclude = _present_rows(inputs.exclude)
     where = _present_rows(inputs.where)
-    if exclude is not None and exclude.shape[1] is None and current_scope().portable:
+    if exclude is not None and exclude.shape[1] is None and target.is_export:
         # ONNX Runtime reshapes nothing that is empty, so the rows get one place of padding.
         exclude = tf.pad(exclude, [[0, 0], [0, 1]], constant_values=-1)
     count = tf.minimum(inputs.key_count, int64(size(keys)))
@@ -250,7 +225,7 @@ def stock_search(
         asked, keys, metadata, ragged, squares, k, metric, distinct_ids, target
     )
     indices = searcher.indices()
-    if is_export() or tracing_for_a_file():
+    if target.is_export or tracing_for_a_file():
         indices = unless_keys_are_rounded(indices, keys)
 
     # The keys that were found are measured again, this time with a gradient.
@@ -261,7 +236,9 @@ def stock_search(
     return tf.where(filled, distances, unfilled_distance(metric)), indices
 
 
-def _stock_codes(keys: tf.Tensor, _: tf.Tensor, *axes: tf.Tensor, metric: str) -> Tensors:
+def _stock_codes(
+    keys: tf.Tensor, _: tf.Tensor, *axes: tf.Tensor, metric: str, target: Target
+) -> Tensors:
     """Bytes of 255 mark a key that has no codes, which the screen always lets through."""
     coordinates = size(axes[0] if axes else keys, 1)
     width = ceil_div(coordinates, 16) * 16 + 16  # CodeBytes of cc/core/search_args.h
@@ -290,7 +267,6 @@ SEARCH = Op(
     stock_search,
     search_gradient,
     call_kernel=_call_kernel,
-    depends_on_target=True,
     batched_rows=query_rows,
 )
 ENCODE_KEYS = Op(

@@ -4,8 +4,8 @@ import math
 
 import tensorflow as tf
 
-from tf_normops._ops.pairwise_distance import gradients_from_pulls, pull_all
-from tf_normops._runtime.private_api import requested
+from tf_normops._ops.distance.pairwise_distance import gradients_from_pulls, pull_all
+from tf_normops._runtime.gradients import requested
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._tensors import size
 from tf_normops._types import Gradients

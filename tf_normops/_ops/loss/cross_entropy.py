@@ -5,10 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_normops._ops.l2_normalize import directions
-from tf_normops._ops.pairwise_logsumexp import logsumexps
+from tf_normops._ops.loss.pairwise_logsumexp import logsumexps
+from tf_normops._ops.normalization.l2_normalize import directions
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Kernel, Op, gradient_op
-from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.logsumexp import UNKNOWN_LOGITS, LogitSpec
 from tf_normops._tensors import first_rows, in_compute_type, size, take_rows, with_ranks
 from tf_normops._types import Gradients, Tensors
@@ -95,6 +97,7 @@ def _with_defaults(kernel: Kernel, *inputs: tf.Tensor, normalize: bool, **_: obj
 def _stock(
     *inputs: tf.Tensor,
     normalize: bool,
+    target: Target,
     spec: LogitSpec = UNKNOWN_LOGITS,
     has_right_keys: bool | None = None,
 ) -> Tensors:
@@ -103,7 +106,7 @@ def _stock(
     x, y, scale, bias, offsets, weights, x_ids, y_ids, labels = inputs
     # XLA would go through all keys again to pick the right ones once they are normalised. Without
     # XLA, to normalise those apart would only cost more launches.
-    takes_right_keys_first = has_right_keys and labels is not None and tracing_for_xla()
+    takes_right_keys_first = has_right_keys and labels is not None and target.under_xla
     if takes_right_keys_first:
         y, own = with_rows(y, labels)
         own = _prepared(own, normalize)

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.l2_normalize import TRIAL_EPSILON, is_routine
+from tf_normops._ops.normalization.l2_normalize import TRIAL_EPSILON, is_routine
+from tf_normops._runtime.eager import eager_float_spec
+from tf_normops._runtime.gradients import attrs_of, requested
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import attrs_of, eager_float_spec, requested, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.normalize import unit_and_norm
 from tf_normops._tensors import COMPUTE_DTYPES
 from tf_normops._types import Gradients, TensorLike, Tensors
@@ -76,8 +79,9 @@ def _stock(
     axis: int | tf.Tensor,
     epsilon: float | tf.Tensor,
     epsilon_mode: str,
+    target: Target,
 ) -> Tensors:
-    unit, _ = unit_and_norm(x, axis, epsilon, epsilon_mode)
+    unit, _ = unit_and_norm(x, axis, epsilon, epsilon_mode, target)
     if x.shape.rank is not None and isinstance(axis, int):
         shape = [-1] + [1] * (x.shape.rank - 1 - axis % x.shape.rank)
     else:

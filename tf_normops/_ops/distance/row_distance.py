@@ -3,8 +3,11 @@
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._runtime.eager import eager_float_spec
+from tf_normops._runtime.gradients import requested
 from tf_normops._runtime.op import Op, gradient_op, optional_gradients
-from tf_normops._runtime.private_api import eager_float_spec, requested, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.metrics import root
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
 from tf_normops._types import Gradients, Shape, TensorLike, Tensors
@@ -88,7 +91,9 @@ def _as_rows(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [shape[0], tf.reduce_prod(shape[1:])])
 
 
-def _stock_squared(x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf.DType) -> Tensors:
+def _stock_squared(
+    x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf.DType, target: Target
+) -> Tensors:
     left = _as_rows(in_compute_type(x))
     right = _as_rows(in_compute_type(y))
     squares = tf.math.squared_difference(left, right)
@@ -98,8 +103,8 @@ def _stock_squared(x: tf.Tensor, y: tf.Tensor, *, num_differences: int, Tout: tf
     return [distances]
 
 
-def _stock_root(x: tf.Tensor, y: tf.Tensor, *, Tout: tf.DType) -> Tensors:
-    return [root(_stock_squared(x, y, num_differences=0, Tout=Tout)[0])]
+def _stock_root(x: tf.Tensor, y: tf.Tensor, *, Tout: tf.DType, target: Target) -> Tensors:
+    return [root(_stock_squared(x, y, num_differences=0, Tout=Tout, target=target)[0])]
 
 
 def _squared_gradient(op: tf.Operation, dout: tf.Tensor, *ddifference: tf.Tensor) -> Gradients:

@@ -7,10 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.adjacent_axes import over_adjacent_axes
-from tf_normops._ops.standardization import call_with_default_weights
+from tf_normops._ops.normalization.adjacent_axes import over_adjacent_axes
+from tf_normops._ops.normalization.standardization import call_with_default_weights
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import tracing_for_xla, unconverted
 from tf_normops._stock.standardize import rms_normalized, standardized
 from tf_normops._stock.vectors import Vectors
 from tf_normops._tensors import pull_back, size
@@ -96,17 +98,24 @@ def _stock_layer_norm(
     axis: int,
     num_axes: int,
     epsilon: float | tf.Tensor,
+    target: Target,
 ) -> Tensors:
     axes = list(range(axis, axis + num_axes))
     weights = _along(axes, x, scale), _along(axes, x, offset)
-    return [standardized(x, *weights, Vectors(axes), epsilon).y]
+    return [standardized(x, *weights, Vectors(axes), epsilon, target).y]
 
 
 def _stock_rms_norm(
-    x: tf.Tensor, scale: tf.Tensor | None, *, axis: int, num_axes: int, epsilon: float | tf.Tensor
+    x: tf.Tensor,
+    scale: tf.Tensor | None,
+    *,
+    axis: int,
+    num_axes: int,
+    epsilon: float | tf.Tensor,
+    target: Target,
 ) -> Tensors:
     axes = list(range(axis, axis + num_axes))
-    return [rms_normalized(x, _along(axes, x, scale), Vectors(axes), epsilon)]
+    return [rms_normalized(x, _along(axes, x, scale), Vectors(axes), epsilon, target)]
 
 
 def _along(axes: list[int], x: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor | None:

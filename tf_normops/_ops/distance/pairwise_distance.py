@@ -8,10 +8,12 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.l2_normalize import L2_NORMALIZE, L2_NORMALIZE_GRAD
+from tf_normops._ops.normalization.l2_normalize import L2_NORMALIZE, L2_NORMALIZE_GRAD
 from tf_normops._runtime.batching import every_input
+from tf_normops._runtime.gradients import requested
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import requested, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.distance_matrix import distance_matrix
 from tf_normops._stock.metrics import DISTANCES
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
@@ -54,11 +56,13 @@ def pairwise_distance(
     return tf.cast(distances, x.dtype)
 
 
-def _stock_distances(x: tf.Tensor, y: tf.Tensor, *, metric: str, Tout: tf.DType) -> Tensors:
-    return [distance_matrix(x, y, metric)]
+def _stock_distances(
+    x: tf.Tensor, y: tf.Tensor, *, metric: str, Tout: tf.DType, target: Target
+) -> Tensors:
+    return [distance_matrix(x, y, metric, target)]
 
 
-def _stock_pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor) -> Tensors:
+def _stock_pull(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor, *, target: Target) -> Tensors:
     centre = tf.stop_gradient(tf.reduce_mean(x, -2, keepdims=True))  # to lessen cancellation
     return [tf.reduce_sum(weights, -1, keepdims=True) * (x - centre) - weights @ (y - centre)]
 

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tf_normops._ops.pairwise_distance import PAIRWISE_DISTANCE
+from tf_normops._ops.distance.pairwise_distance import PAIRWISE_DISTANCE
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Op, gradient_op
-from tf_normops._runtime.private_api import attrs_of
 from tf_normops._runtime.targets import Target
 from tf_normops._stock.distance_matrix import distance_matrix, has_few_differences
 from tf_normops._stock.mining import batch_padded_to_max_size, mine_matrix
@@ -20,12 +20,12 @@ def _stock(*inputs: tf.Tensor, rule: str, metric: str, target: Target) -> Tensor
     def measure(points: tf.Tensor) -> tf.Tensor:
         if by_kernel:
             return PAIRWISE_DISTANCE(points, points, metric=metric, Tout=points.dtype)[0]
-        return distance_matrix(points, points, metric)
+        return distance_matrix(points, points, metric, target)
 
     # The lifted loss depends on every distance, and a triplet loss on only a few.
     if rule == "lifted" or has_few_differences(x, x, target.max_mined_differences):
-        return [mine_matrix(x, labels, weights, margin, rule, measure)]
-    x, labels, weights = batch_padded_to_max_size(x, labels, weights)
+        return [mine_matrix(x, labels, weights, margin, rule, measure, target)]
+    x, labels, weights = batch_padded_to_max_size(x, labels, weights, target)
     loss = TripletLoss(labels, weights, rule, metric, measure, by_kernel, target)
     return [loss(x, weights, margin)]
 
@@ -43,6 +43,5 @@ MINING_LOSS = Op(
     _gradient,
     saved_outputs=3,
     saves_gradients=True,
-    depends_on_target=True,
 )
 _GRAD = gradient_op(MINING_LOSS, inputs=4)

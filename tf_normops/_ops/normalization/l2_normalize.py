@@ -6,10 +6,12 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.adjacent_axes import over_adjacent_axes
+from tf_normops._ops.normalization.adjacent_axes import over_adjacent_axes
 from tf_normops._runtime.batching import every_input
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Op, gradient_op
-from tf_normops._runtime.private_api import attrs_of, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.normalize import unit_and_norm
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type
 from tf_normops._types import Axes, TensorLike, Tensors
@@ -141,6 +143,7 @@ def _stock(
     epsilon: float | tf.Tensor,
     epsilon_mode: str,
     Tnorm: list[tf.DType],
+    target: Target,
 ) -> Tensors:
     """An `axis` that is a tensor names all of the axes itself."""
     if not isinstance(axis, int):
@@ -153,7 +156,7 @@ def _stock(
         axes = tf.range(axis, tf.rank(x))
     else:
         axes = None
-    unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode)
+    unit, norm = unit_and_norm(x, axes, epsilon, epsilon_mode, target)
     return [tf.cast(unit, x.dtype), norm][: 1 + len(Tnorm)]
 
 

@@ -7,8 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
+from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Kernel, Op
-from tf_normops._runtime.private_api import attrs_of, tracing_for_xla, unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import tracing_for_xla, unconverted
 from tf_normops._stock.standardize import activated, inverse_deviation, standardized
 from tf_normops._stock.vectors import Channels, scaled
 from tf_normops._tensors import COMPUTE_DTYPES, in_compute_type, pull_back, size, with_shape
@@ -76,7 +79,9 @@ def batch_norm(
         (y,) = BATCH_NORM(x, scale, offset, *found, activation=activation, name=name, **attrs)
     else:
         with tf.name_scope(name or function):
-            y, *found = _by_own_moments(x, scale, offset, activation=activation, **attrs)
+            y, *found = _by_own_moments(
+                x, scale, offset, activation=activation, target=current_target(), **attrs
+            )
     if return_moments:
         return y, tf.stop_gradient(found[0]), tf.stop_gradient(found[1])
     return y
@@ -121,11 +126,12 @@ def _by_own_moments(
     axis: int,
     epsilon: float | tf.Tensor,
     activation: str,
+    target: Target,
 ) -> Tensors:
     """y, the mean and the variance, in stock ops."""
     view = _ChannelView(x, axis)
     weights = view.along(scale), view.along(offset)
-    found = standardized(view.values, *weights, view.vectors(), epsilon, activation)
+    found = standardized(view.values, *weights, view.vectors(), epsilon, target, activation)
     return [view.restored(found.y), *map(view.per_channel, found.moments())]
 
 
@@ -139,9 +145,12 @@ def _stock(
     axis: int,
     epsilon: float | tf.Tensor,
     activation: str,
+    target: Target,
 ) -> Tensors:
     if measured:
-        y, *_ = _by_own_moments(x, scale, offset, axis=axis, epsilon=epsilon, activation=activation)
+        y, *_ = _by_own_moments(
+            x, scale, offset, axis=axis, epsilon=epsilon, activation=activation, target=target
+        )
         return [y]
     view = _ChannelView(x, axis)
     slope = scaled(inverse_deviation(variance, epsilon), scale)

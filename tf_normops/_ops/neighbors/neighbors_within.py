@@ -5,9 +5,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search import eager_parts
+from tf_normops._ops.neighbors.search import eager_parts
 from tf_normops._runtime.op import Kernel, Op
-from tf_normops._runtime.private_api import unconverted
+from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.metrics import SEARCH_METRICS
 from tf_normops._stock.within import pairs_within
 from tf_normops._tensors import COMPUTE_DTYPES, size, with_ranks
@@ -134,10 +135,13 @@ def _stock(
     *,
     exclude_self: bool,
     metric: str,
+    target: Target,
 ) -> Tensors:
     """Given `room`, as a node of the op is, its results have the kernel's fixed size."""
     queries, keys, room = with_ranks([queries, keys, room], (2, 2, 2))
-    distances, rows, indices = pairs_within(queries, keys, radius, max_pairs, exclude_self, metric)
+    distances, rows, indices = pairs_within(
+        queries, keys, radius, max_pairs, exclude_self, metric, target
+    )
     lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, size(queries))
     total = tf.minimum(tf.size(rows, tf.int64), max_pairs + 1)
     if room is None:

@@ -4,9 +4,10 @@ import tensorflow as tf
 
 from tf_normops import _arguments as arguments
 from tf_normops._runtime.devices import current_target
+from tf_normops._runtime.gradients import attrs_of
 from tf_normops._runtime.op import Op, gradient_op
-from tf_normops._runtime.private_api import attrs_of, unconverted
 from tf_normops._runtime.targets import Target
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock import logsumexp as stock
 from tf_normops._tensors import in_compute_type, size, with_ranks
 from tf_normops._types import Gradients, TensorLike, Tensors
@@ -137,6 +138,5 @@ _LOGSUMEXP = Op(
     _gradient,
     saved_outputs=1,
     call_kernel=lambda kernel, *inputs, by_columns, **_: kernel(*inputs, by_columns=by_columns),
-    depends_on_target=True,
 )
 _GRAD = gradient_op(_LOGSUMEXP, inputs=6)

@@ -5,13 +5,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_normops import _arguments as arguments
-from tf_normops._ops.search import Columns, eager_parts, query_rows, search, stock_search
-from tf_normops._ops.search_gradient import search_gradient
+from tf_normops._ops.neighbors.columns import Columns
+from tf_normops._ops.neighbors.search import eager_parts, query_rows, search, stock_search
+from tf_normops._ops.neighbors.search_gradient import search_gradient
 from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.op import Op
-from tf_normops._runtime.private_api import unconverted
 from tf_normops._runtime.scopes import current_scope
-from tf_normops._stock.bounds import size_may_depend_on_data
+from tf_normops._runtime.tracing import unconverted
 from tf_normops._stock.metrics import DISTANCES, SEARCH_METRICS
 from tf_normops._tensors import COMPUTE_DTYPES, maximum, size, with_shape
 from tf_normops._types import IdLists, Size, TensorLike, Tensors
@@ -107,9 +107,10 @@ def _require_enough_keys(
 
 def _is_plain(queries: tf.Tensor, keys: tf.Tensor, k: Size, metric: str) -> bool:
     """Whether the op that has a CUDA kernel too can do this search, and is the faster way."""
-    if metric not in DISTANCES or tf.is_tensor(k) or size_may_depend_on_data(keys):
-        return False
     target = current_target()
+    size_may_depend_on_data = keys.shape[0] is None and target.under_xla
+    if metric not in DISTANCES or tf.is_tensor(k) or size_may_depend_on_data:
+        return False
     if target.kind == "CPU":  # where only the other op can be cut into parts
         return len(eager_parts(queries, keys, k)) == 1
     return target.favours_differences(keys)
@@ -134,6 +135,5 @@ _NEIGHBORS = Op(
         [(5, 8), (90, 8)],
         {"k": 3, "exclude_self": False, "metric": "euclidean", "Tout": tf.float32},
     ),
-    depends_on_target=True,
     batched_rows=query_rows,
 )

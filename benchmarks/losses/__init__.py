@@ -1,0 +1,1 @@
+"""The losses, by themselves and in a step."""

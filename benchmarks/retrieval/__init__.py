@@ -1,0 +1,1 @@
+"""The search, the index, and their exports."""

@@ -1,0 +1,1 @@
+"""Distances and similarities, row by row and of all pairs."""

@@ -1,0 +1,1 @@
+"""The ops that the losses are built on."""
