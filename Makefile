@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PYTHONPATH := $(CURDIR)
 export BAZEL_FLAGS
 
-.PHONY: demo demo-triplet demo-two-tower test stress store bench bench-keras-hub bench-gpu-model gpu-check
+.PHONY: demo demo-triplet demo-two-tower test test-full stress store bench bench-keras-hub bench-gpu-model gpu-check
 .PHONY: wheel dist test-dist test-install lint format build clean
 
 demo: build
@@ -23,9 +23,13 @@ SANITIZED = $$(PYTHONPATH=tests/support $(BIN)/python tests/stress/sanitized_tar
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 ^GPU)
 
-test: build $(if $(HAS_GPU),.venv/.gpu)
+test: build
+	$(PYTEST) --dist worksteal -m "not full" $(PYTEST_FLAGS)
+
+# All that `make test` leaves out.
+test-full: build $(if $(HAS_GPU),.venv/.gpu)
 	$(BIN)/python bazel/launch.py build $(BAZEL_FLAGS) //tests/cuda:libemulated.so $(SANITIZED)
-	$(PYTEST) --dist worksteal $(PYTEST_FLAGS)
+	$(PYTEST) --dist worksteal -m full $(PYTEST_FLAGS)
 ifneq ($(HAS_GPU),)
 	NORMOPS_TEST_GPU=1 $(PYTEST) -m gpu
 endif

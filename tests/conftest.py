@@ -33,7 +33,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
-        pytest.skip("make test runs it where there is a GPU")
+        pytest.skip("make test-full runs it where there is a GPU")
     if item.get_closest_marker("slow") and not os.environ.get("NORMOPS_STRESS"):
         pytest.skip("make stress runs it")
     if item.get_closest_marker("kernels") and os.environ["TF_NORMOPS_KERNELS"] == "0":

@@ -7,7 +7,7 @@ from processes import ROOT, run_python
 
 import tf_normops
 
-pytestmark = pytest.mark.dev
+pytestmark = [pytest.mark.full, pytest.mark.dev]
 
 
 def test_two_workers_take_the_steps_of_one_device():

@@ -38,6 +38,8 @@ from simd_targets import target as target
 
 import tf_normops
 
+pytestmark = pytest.mark.full
+
 # (outer, axis, inner)
 REGIMES = {
     "rows": [(5, 32, 1), (70, 33, 1), (9, 255, 1), (300, 257, 1), (3, 1031, 1)],

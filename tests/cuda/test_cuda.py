@@ -16,6 +16,8 @@ import tf_normops
 from tf_normops._runtime.op import OPS
 from tf_normops._version import library_name
 
+pytestmark = pytest.mark.full
+
 EMULATED = ROOT / "bazel-bin/tests/cuda/libemulated.so"
 
 

@@ -13,6 +13,8 @@ import tf_normops
 from tf_normops import layers, losses
 from tf_normops._ops.normalization.l2_normalize import L2_NORMALIZE
 
+pytestmark = pytest.mark.full
+
 
 def value_and_gradients(function, inputs):
     with tf.GradientTape() as tape:

@@ -1,10 +1,13 @@
 """Traces that cross into XLA, or out of it. tests/layers/test_index_threads.py has the index's."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from gpu_route import gpu_route
 from op_table import OPS, long_sweep
 from processes import run_forked
+
+pytestmark = pytest.mark.full
 
 some_ops = long_sweep(OPS, lambda op: "crossing XLA" in op.sampled_by)
 

@@ -13,6 +13,8 @@ from reference import MODES, normal
 
 import tf_normops
 
+pytestmark = pytest.mark.full
+
 
 def gradient_of(function):
     """A function of the same inputs that gives all gradients of a scalar made from `function`."""

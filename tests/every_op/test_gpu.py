@@ -11,7 +11,7 @@ import tf_normops
 from tf_normops._runtime.devices import problem_on
 from tf_normops._runtime.op import OPS as RECORDS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.full, pytest.mark.gpu]
 
 
 def test_tensorflow_sees_the_gpu_and_the_kernels_run_on_it():

@@ -10,6 +10,8 @@ from test_derivatives import gradient_of
 
 from tf_normops._runtime.op import OPS as RECORDS
 
+pytestmark = pytest.mark.full
+
 
 def traced(op):
     inputs = op.inputs("float32")

@@ -57,6 +57,7 @@ def ops_of(model, x=X):
     return custom_ops(tf.function(model).get_concrete_function(x))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_training_goes_on_as_it_would_have(jit_compile):
     plain, fused = stock_model(Block()), stock_model(Block())

@@ -104,6 +104,7 @@ def test_each_activation_runs_inside_its_norm(policy):
     assert not ops.keys() & {"Relu", "Relu6", "Sigmoid", "Mean"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_a_mixed_policy_is_no_further_from_float32_than_it_was(policy):
     """Over many short runs, since in any one a value may by chance fall across a kink."""
@@ -146,6 +147,7 @@ def test_any_rank_and_axis(shape, axis):
     assert ops_of_a_step(fused(model()), x)["BatchNorm relu"] == 1
 
 
+@pytest.mark.full
 def test_on_two_replicas():
     on_mirrored("""
         from test_fuse_batch_norm import *
@@ -310,6 +312,7 @@ def test_grad_cam_by_a_wrapper_around_a_norms_call():
     check_close(heat(fused(network())), heat(network()))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
 def test_a_gradient_penalty(device):
     def gradients(critic):
@@ -338,6 +341,7 @@ def test_cloning_a_fused_model_and_inferring_its_shapes():
     check_close(clone.predict(IMAGES, verbose=0), model.predict(IMAGES, verbose=0))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{}, {"axis": 1, "center": False, "scale": False}], ids=str)
 def test_for_a_gpu_it_trains_by_tensorflows_op(options):
     """On this CPU, which shows the values and not the speed."""

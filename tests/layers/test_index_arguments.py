@@ -14,6 +14,8 @@ import tf_normops
 from tf_normops import ANY
 from tf_normops.layers import NearestNeighbors
 
+pytestmark = pytest.mark.full
+
 LINE = np.float32([[0], [1], [2], [3]])
 
 

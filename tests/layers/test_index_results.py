@@ -11,6 +11,8 @@ from reference import normal
 import tf_normops
 from tf_normops.layers import NearestNeighbors
 
+pytestmark = pytest.mark.full
+
 # Each document has 6 chunks that lie close together, but the first has 400.
 DOCUMENTS = np.maximum(np.arange(2800) - 394, 0) // 6
 KEYS = np.float32(normal((401, 32), "float32")[DOCUMENTS] + normal((2800, 32), "float32", 1) / 9)

@@ -19,6 +19,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import tf_normops
 from tf_normops.layers import NearestNeighbors
 
+pytestmark = pytest.mark.full
+
 KEYS = 20
 QUERY, WHERE = np.zeros((1, 32), np.float32), np.array([[0]])
 

@@ -12,6 +12,8 @@ from replicas import on_mirrored
 from tf_normops.layers import InfoNCE
 from tf_normops.losses import InfoNCELoss, info_nce_loss
 
+pytestmark = pytest.mark.full
+
 QUERIES, CANDIDATES = normal((5, 4), "float32"), normal((5, 3, 4), "float32", 1)
 IDS = np.array([[1, 2, -1], [2, 9, 1], [3, -1, -1], [-1, 3, 8], [5, 6, 7]])
 PROBABILITY = np.where((IDS == -1) & (np.arange(3) > 0), 0, (IDS + 2) / 16)

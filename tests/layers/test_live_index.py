@@ -22,6 +22,8 @@ from tf_normops import ANY
 from tf_normops._retrieval.id_lookup import IdLookup
 from tf_normops.layers import NearestNeighbors
 
+pytestmark = pytest.mark.full
+
 KEYS, QUERIES = np.float32(normal((2500, 32), "float32")), np.float32(normal((6, 32), "float32", 1))
 ATTRIBUTES = np.stack([np.arange(2500) % 50, np.arange(2500) % 3 * 2**40], 1)
 

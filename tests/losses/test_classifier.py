@@ -14,6 +14,8 @@ from reference import normal
 import tf_normops
 from tf_normops import layers, losses
 
+pytestmark = pytest.mark.full
+
 X, LABELS = np.float32(normal((12, 4), "float32")), np.arange(12) % 3
 WEIGHTS = np.float32(np.arange(12) % 4)
 every_margin = pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from simd_targets import target as target
 import tf_normops
 from tf_normops import losses
 
+pytestmark = pytest.mark.full
+
 LABELS = np.array([0, 1, 0, 2, 1, 0, 3, 2, 0])
 MINING = [losses.triplet_semihard_loss, losses.triplet_hard_loss, losses.lifted_struct_loss]
 CLASSES = [losses.TripletSemiHardLoss, losses.TripletHardLoss, losses.LiftedStructLoss]

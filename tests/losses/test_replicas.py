@@ -4,6 +4,8 @@ import pytest
 from processes import ROOT
 from replicas import on_mirrored, on_two_workers
 
+pytestmark = pytest.mark.full
+
 FIT = """
 import contextlib
 import numpy as np

@@ -164,6 +164,7 @@ def test_sixteen_bits_get_no_float32_copy():
     assert "Cast" not in {op.type for op in concrete.graph.get_operations()}
 
 
+@pytest.mark.full
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "call",

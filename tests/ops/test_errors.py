@@ -217,6 +217,7 @@ def test_a_gradient_op_must_have_an_output():
         tf.function(lambda: call_raw("squared_l2_distance_grad", num_dx=0, num_dy=0))()
 
 
+@pytest.mark.full
 def test_an_output_too_large_to_allocate():
     with pytest.raises(tf.errors.ResourceExhaustedError):
         l2_normalize(tf.zeros([2**30, 2**20, 0]), return_norm=True)

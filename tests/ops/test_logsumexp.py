@@ -14,6 +14,8 @@ import tf_normops
 from tf_normops import pairwise_logsumexp
 from tf_normops._ops.loss.pairwise_logsumexp import logsumexps
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def small_blocks(form):

@@ -10,6 +10,8 @@ import tf_normops
 from tf_normops import _plain_lines as plain
 from tf_normops import losses
 
+pytestmark = pytest.mark.full
+
 # These only pass a tensor on, or describe it.
 NO_LAUNCH = {"Const", "Identity", "IdentityN", "NoOp", "StopGradient", "Reshape", "ExpandDims"}
 NO_LAUNCH |= {"Squeeze", "Shape", "ShapeN", "Switch", "Merge", "_Arg", "_Retval"}

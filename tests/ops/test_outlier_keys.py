@@ -12,6 +12,8 @@ from reference import normal
 import tf_normops
 from tf_normops._stock.search import ShortlistSearch
 
+pytestmark = pytest.mark.full
+
 every_metric = pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
 
 QUERIES, KEYS = np.split(np.float32(normal((2009, 48), "float32")), [9])

@@ -23,6 +23,8 @@ from tf_normops._ops.neighbors.search import encode_keys
 from tf_normops._runtime import library
 from tf_normops._stock.metrics import SEARCH_METRICS
 
+pytestmark = pytest.mark.full
+
 every_metric = pytest.mark.parametrize("metric", SEARCH_METRICS)
 
 # From standard normal points of low rank, on which the screen pays, to points made to defeat it.

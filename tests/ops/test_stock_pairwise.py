@@ -13,6 +13,8 @@ from reference import HARD_KINDS, METRICS, hard_points, normal, stored
 import tf_normops
 from tf_normops._stock import distance_matrix, near_pairs
 
+pytestmark = pytest.mark.full
+
 graph = functools.partial(tf.function, autograph=False)
 xla = functools.partial(graph, jit_compile=True)
 every_mode = pytest.mark.parametrize("mode", [eagerly, graph, xla], ids=["eager", "graph", "XLA"])

@@ -15,6 +15,8 @@ from tf_normops import _plain_lines as plain
 from tf_normops import losses, nearest_neighbors
 from tf_normops._stock.search import ShortlistSearch
 
+pytestmark = pytest.mark.full
+
 xla = tf.function(jit_compile=True, autograph=False)
 
 

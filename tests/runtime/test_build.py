@@ -16,6 +16,8 @@ from processes import ROOT
 import tf_normops
 from tf_normops._version import KERNEL_SERIES, series
 
+pytestmark = pytest.mark.full
+
 
 def test_the_requirements_follow_the_supported_tensorflows():
     oldest, *_, newest = KERNEL_SERIES

@@ -15,8 +15,10 @@ from tensorflow.python.framework import kernels
 
 import tf_normops
 from tf_normops import for_device, portable
-from tf_normops._runtime import devices, library, targets
+from tf_normops._runtime import devices, library
 from tf_normops._runtime.op import OPS as RECORDS
+
+pytestmark = pytest.mark.full
 
 SEARCH = {"Normops>SearchV2"}
 
@@ -108,7 +110,7 @@ def traced(function=search, width=64):
 def test_a_device_spec_is_a_device_scope_too():
     def targets_cpu(kind):
         with tf.device(tf.DeviceSpec(device_type=kind, device_index=0)):
-            seen.append(devices.current_target() is targets.CPU)
+            seen.append(devices.current_target().kind == "CPU")
 
     seen = []
     for kind in ("CPU", "GPU"):
@@ -132,10 +134,10 @@ def test_the_choice_follows_for_device_then_tf_device_then_the_machine(monkeypat
         with for_device(device):
             assert traced() == traced(under(other)) == expected
     with tf.device("CPU"):
-        assert devices.current_target() is targets.CPU and traced() == SEARCH
+        assert devices.current_target().kind == "CPU" and traced() == SEARCH
 
     in_pipeline = []
-    inner = tf.function(lambda x: in_pipeline.append(devices.current_target() is targets.CPU) or x)
+    inner = tf.function(lambda x: in_pipeline.append(devices.current_target().kind == "CPU") or x)
     tf.data.Dataset.range(3).map(lambda x: inner(x))
     assert in_pipeline == [True]
 

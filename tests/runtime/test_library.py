@@ -16,6 +16,8 @@ from test_stored_models import all_losses, model_of_the_losses_and_the_index
 from tf_normops._runtime import remedies
 from tf_normops._version import series
 
+pytestmark = pytest.mark.full
+
 IMPORT = """
 import sys, warnings
 import tensorflow as tf

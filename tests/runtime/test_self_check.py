@@ -11,6 +11,8 @@ from tf_normops import _self_check, _speed
 from tf_normops._runtime import library
 from tf_normops._runtime.op import OPS
 
+pytestmark = pytest.mark.full
+
 
 def test_it_passes_and_describes_the_installation():
     output = run_python("import runpy; runpy.run_module('tf_normops', run_name='__main__')")

@@ -13,6 +13,8 @@ from effort import FULL
 from processes import ROOT
 from remote_library import RemoteLibrary
 
+pytestmark = pytest.mark.full
+
 TARGET = "aarch64-linux-gnu"
 
 

@@ -11,6 +11,8 @@ from reference import normal
 
 import tf_normops
 
+pytestmark = pytest.mark.full
+
 PAST_INT32 = 2**31 + 2**11
 
 

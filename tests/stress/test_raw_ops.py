@@ -22,6 +22,8 @@ from reference import ACTIVATIONS, DTYPES, METRICS, MODES, compute_dtype
 from tf_normops._runtime.library import ops
 from tf_normops._runtime.op import OPS
 
+pytestmark = pytest.mark.full
+
 
 def valid_epsilon(text):
     require(text in ("0", "1e-12", "0.5"))

@@ -9,6 +9,8 @@ from processes import ROOT
 from sanitized import pass_sanitized, run_sanitized
 from sanitized_targets import chosen_targets
 
+pytestmark = pytest.mark.full
+
 READ_ONE_TOO_MANY = """
 import ctypes, numpy as np
 from backend_checks import LIBRARY

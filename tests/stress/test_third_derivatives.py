@@ -5,6 +5,8 @@ from effort import FULL
 from every_op.test_derivatives import check_order
 from op_table import every_op
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.skipif(not FULL, reason="make stress runs it")
 @every_op

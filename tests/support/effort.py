@@ -1,4 +1,4 @@
-"""How hard the stress tests try. `make test` runs a slice of them, and `make stress` all."""
+"""How hard the stress tests try. `make test-full` runs a slice, and `make stress` all."""
 
 import os
 import zlib

@@ -5,6 +5,8 @@ import pytest
 from harness import peak_megabytes
 from processes import run_forked
 
+pytestmark = pytest.mark.full
+
 
 def test_an_array_shows_though_the_parent_and_the_setup_have_been_larger():
     np.ones(2**27).sum()  # a gigabyte
