@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from processes import run_python
 from reference import normal
 from replicas import on_mirrored
 
@@ -377,3 +378,20 @@ def test_where_no_kernel_can_train_under_xla_the_ops_are_kerass(scope):
         return keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.ReLU()])
 
     assert op_types(fused(model())) == op_types(model())
+
+
+@pytest.mark.full
+def test_without_kernels_a_cpu_trains_images_and_rows_by_tensorflows_op():
+    run_python(
+        """
+        from test_fuse_batch_norm import *
+
+        def rows():
+            return keras.Sequential([keras.Input((2,)), layers.BatchNormalization(momentum=0.5)])
+
+        for model, x in [(network, IMAGES), (rows, TARGETS * 2)]:
+            assert ops_of_a_step(fused(model()), x)["FusedBatchNormV3"]
+            check_close(trained(fused(model()), x), trained(model(), x), 1e-4)
+        """,
+        TF_NORMOPS_KERNELS="0",
+    )

@@ -1,4 +1,4 @@
-"""Of every op. `make test` has a few, in tests/every_op."""
+"""Of every op. `make test-full` has a few, in tests/every_op."""
 
 import pytest
 from effort import FULL

@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from tf_normops._ops.normalization.batch_norm import BATCH_MOMENTS, batch_norm
+from tf_normops._runtime.devices import current_target
 from tf_normops._runtime.tracing import tracing_for_xla
-from tf_normops._tensors import COMPUTE_DTYPES, size
+from tf_normops._tensors import COMPUTE_DTYPES, size, with_shape
 
 # TensorFlow's op takes these, by the rank of x and the axis of its channels.
 _DATA_FORMATS = {(4, 3): "NHWC", (4, 1): "NCHW", (5, 4): "NDHWC", (5, 1): "NCDHW"}
@@ -44,7 +45,11 @@ def _tensorflows_format(layer: keras.Layer, x: tf.Tensor) -> str | None:
     """The data format, where TensorFlow's op is the fastest way to train."""
     if BATCH_MOMENTS.kernel_can_run() or tracing_for_xla() or x.dtype == tf.float64:
         return None
-    return _DATA_FORMATS.get((x.shape.rank, layer.axis % x.shape.rank))
+    rank, axis = x.shape.rank, layer.axis % x.shape.rank
+    # Rows go in as images of one pixel. That is not for cuDNN, which limits the number of images.
+    if rank < 4 and axis == rank - 1 and current_target().kind == "CPU":
+        return "NHWC"
+    return _DATA_FORMATS.get((rank, axis))
 
 
 def run(layer: keras.Layer, x: tf.Tensor, training: bool = False, mask: object = None) -> tf.Tensor:
@@ -79,7 +84,7 @@ def _by_tensorflow(
     """y, the mean and the variance. That is oneDNN on a CPU, and cuDNN on a GPU."""
     channels = size(x, layer.axis)
     y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=x,
+        x=tf.reshape(x, [-1, 1, 1, channels]) if x.shape.rank < 4 else x,
         scale=tf.ones([channels]) if scale is None else scale,
         offset=tf.zeros([channels]) if offset is None else offset,
         mean=[],
@@ -87,6 +92,8 @@ def _by_tensorflow(
         epsilon=layer.epsilon,
         data_format=data_format,
     )
+    if x.shape.rank < 4:
+        y = with_shape(tf.reshape(y, tf.shape(x)), x.shape)
     # Its variance divides by one less than the count, where Keras's divides by the count.
     count = tf.cast(tf.size(x, tf.int64), tf.float32) / tf.cast(channels, tf.float32)
     return y, mean, tf.math.multiply_no_nan(variance, (count - 1) / count)
