@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import tf_normops
-from benchmarks import softmax
 from benchmarks.common.real_data import glosses, images
 from benchmarks.common.steps import MEMORY_SHOWS, peak_growth
 from benchmarks.common.timing import Runner
+from benchmarks.losses import softmax
 from tf_normops import losses
 from tf_normops._plain_lines import (
     batch_hard,
