@@ -113,7 +113,9 @@ class BlockSum {
                                Planes<double> sums) {
     constexpr int64_t kStep = kRowsAtOnce / kRows * L;
     const int64_t length = block.length, stride = block.row_stride;
-    const int64_t whole = length - length % L, ahead = kRows == 1 ? 32 * L : 8 * L;
+    // Several rows are as many streams from memory, so each need not be fetched as far ahead.
+    constexpr int64_t kAheadBytes = kRows == 1 ? 4 << 10 : 512;
+    const int64_t whole = length - length % L, ahead = kAheadBytes / sizeof(typename Pass::Stored);
     for (int64_t c = 0; c < block.channels; ++c) {
       const int64_t offset = block.offset + row * stride + c * block.channel_stride;
       const Factors<F> f = BroadcastFactors(factors, c);

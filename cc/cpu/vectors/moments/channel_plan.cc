@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kStripChannels = kMaxBlockColumns - kMaxLanes;
 // Of one tensor. The gradient has three, which share the second-level cache.
-constexpr int64_t kChunkBytes = 128 << 10;
+constexpr int64_t kChunkBytes = 64 << 10;
 // Shorter runs of memory are slow to fetch, which costs more than a small chunk saves.
 constexpr int64_t kMinRunBytes = 2 << 10;
 constexpr int64_t kBlockElements = 32 << 10;
@@ -64,12 +64,18 @@ ChannelPlan::ChannelPlan(Extents extents, Groups groups, int64_t element_bytes)
       Partition(groups.samples, std::min(CeilDiv(block_values, values), kMaxBatchSamples), 1);
 }
 
+std::optional<Strip> ChannelPlan::GroupsAsChannels(const Chunk& chunk) const {
+  if (inner_ == 1 || inner_ranges_.parts() > 1 || strips_.parts() > 1) return std::nullopt;
+  return Strip{chunk.offset, chunk.groups, group_channels};
+}
+
 Block ChannelPlan::BlockOf(const Strip& strip, int64_t block) const {
   const Range rows = row_ranges_[block / inner_ranges_.parts()];
   const Range inner = inner_ranges_[block % inner_ranges_.parts()];
   const int64_t offset = strip.offset + rows.begin * group.stride + inner.begin;
-  return {offset,       rows.size(), strip.channels.size(), inner.size(),
-          group.stride, inner_,      rows_abreast};
+  const int64_t length = inner.size() * strip.span, channel_stride = inner_ * strip.span;
+  return {offset,       rows.size(),    strip.channels.size(), length,
+          group.stride, channel_stride, rows_abreast};
 }
 
 int ChannelPlan::ThreadsForStrip(const ThreadPool& pool) const {

@@ -13,6 +13,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "cc/core/moment_args.h"
 #include "cc/cpu/base/partition.h"
@@ -32,6 +33,7 @@ struct Chunk {
 struct Strip {
   int64_t offset;
   Range channels;
+  int64_t span = 1;  // how many of the tensor's channels count as one here
 };
 
 // All of it follows from the shape alone, and so fixes the order of every sum.
@@ -63,6 +65,10 @@ class ChannelPlan {
       visit(Strip{chunk.offset + begin * inner_, {all.begin + begin, all.begin + end}});
     }
   }
+
+  // With channels first, a group's channels are one run of memory. A pass whose factors and sums
+  // are the group's can take them as one channel, which saves ending a short loop for each.
+  std::optional<Strip> GroupsAsChannels(const Chunk& chunk) const;
 
   Block BlockOf(const Strip& strip, int64_t block) const;
   int64_t blocks() const { return row_ranges_.parts() * inner_ranges_.parts(); }

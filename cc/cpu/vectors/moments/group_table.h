@@ -145,18 +145,30 @@ class GroupTable {
     m.inverse[g] = moments.inverse;
   }
 
-  // Returns the number of outliers.
-  int MeasureAboutPivots(const Chunk& chunk) {
+  // Returns each group's sums of d and of d^2.
+  Planes<double> SumDeviations(const Chunk& chunk) {
     const Columns m = moments();
+    F* const pivots = runner_.factors()[kPivot];
+    if (const auto strip = plan_.GroupsAsChannels(chunk)) {
+      std::copy_n(m.pivot, chunk.groups.size(), pivots);
+      const Planes<double> sums = runner_.Sum(loops_.sum_deviations, kPivot, *strip, {x_});
+      for (int k = 0; k < 2; ++k) std::copy_n(sums[k], chunk.groups.size(), group_sums()[k]);
+      return group_sums();
+    }
     ClearSums(chunk);
     plan_.ForEachStrip(chunk, [&](const Strip& strip) {
-      F* const pivots = runner_.factors()[kPivot];
       ForEachChannel(strip, [=](int64_t c, int64_t g) { pivots[c] = m.pivot[g]; });
       const Planes<double> sums = runner_.Sum(loops_.sum_deviations, kPivot, strip, {x_});
       AddToGroups(strip, sums, [](int64_t, double sum) { return sum; });
     });
+    return group_sums();
+  }
+
+  // Returns the number of outliers.
+  int MeasureAboutPivots(const Chunk& chunk) {
+    const Columns m = moments();
     const MomentRule<T> rule = rule_;
-    const Planes<double> sums = group_sums();
+    const Planes<double> sums = SumDeviations(chunk);
     int outliers = 0;
 #pragma omp simd reduction(+ : outliers)
     for (int64_t g = 0; g < chunk.groups.size(); ++g) {
