@@ -313,9 +313,15 @@ def test_grad_cam_by_a_wrapper_around_a_norms_call():
     check_close(heat(fused(network())), heat(network()))
 
 
+def plain_moments(x, axes, keepdims=False):
+    """TensorFlow 2.19's stops the gradient at the mean, which makes second derivatives wrong."""
+    deviations = x - tf.reduce_mean(x, axes, keepdims=True)
+    return tf.reduce_mean(x, axes, keepdims), tf.reduce_mean(deviations**2, axes, keepdims)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
-def test_a_gradient_penalty(device):
+def test_a_gradient_penalty(device, monkeypatch):
     def gradients(critic):
         @tf.function
         def step(x):
@@ -331,7 +337,9 @@ def test_a_gradient_penalty(device):
         return step(tf.constant(IMAGES))
 
     with tf_normops.for_device(device):
-        check_close(gradients(fused(network())), gradients(network()), 2e-4)
+        found = gradients(fused(network()))
+    monkeypatch.setattr(tf.nn, "moments", plain_moments)
+    check_close(found, gradients(network()), 2e-4)
 
 
 def test_cloning_a_fused_model_and_inferring_its_shapes():
