@@ -1,9 +1,9 @@
-"""A loss with its gradients, as each framework runs it."""
+"""A loss or a layer with its gradients, as each framework runs it."""
 
 import ctypes
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,26 @@ def tf_step(
     step = tf.function(with_gradients(loss), jit_compile=jit_compile, autograph=False)
     run = partial(step, *map(tf.constant, arrays))
     return lambda: run()[0]
+
+
+def layer_step(
+    function: Callable[[tf.Tensor], tf.Tensor],
+    x: tf.Tensor,
+    dy: tf.Tensor,
+    weights: Sequence[tf.Variable] = (),
+    jit_compile: bool = False,
+) -> Runner:
+    """Computes the output and all gradients, and returns that of x. A layer brings its weights."""
+    weights = [*weights, *(weight.value for weight in getattr(function, "weights", []))]
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return [*tape.gradient(y, [x, *weights], dy), y]
+
+    return lambda: step(x, dy)[0]
 
 
 def traced(function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:

@@ -12,11 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 import tf_normops
+from benchmarks.common.steps import layer_step
 from benchmarks.common.table import Table, check_agreement, chosen
 from benchmarks.common.timing import THREADS, Runner
 from examples.public_data import photographs
-
-tf.get_logger().setLevel("ERROR")  # every case is a new trace, which TensorFlow would warn of
 
 EPSILON = 1e-3
 BATCH = 16
@@ -70,25 +69,6 @@ def cases() -> Iterator[Case]:
             yield Case(np.ascontiguousarray(np.moveaxis(x, -1, 1)), 1, other)
 
 
-def tf_step(
-    function: Callable[[tf.Tensor], tf.Tensor],
-    weights: list[tf.Variable],
-    x: tf.Tensor,
-    dy: tf.Tensor,
-    jit_compile: bool = False,
-) -> Runner:
-    """It computes the output and all gradients, and returns that of x."""
-
-    @tf.function(jit_compile=jit_compile, autograph=False)
-    def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = function(x)
-        return [*tape.gradient(y, [x, *weights], dy), y]
-
-    return lambda: step(x, dy)[0]
-
-
 def tf_runners(case: Case, dy: np.ndarray) -> dict[str, Runner]:
     layer = keras.layers.BatchNormalization(case.axis, epsilon=EPSILON)
     layer.build(case.x.shape)
@@ -109,10 +89,10 @@ def tf_runners(case: Case, dy: np.ndarray) -> dict[str, Runner]:
 
     tensors = tf.constant(case.x), tf.constant(dy)
     return {
-        "ours": tf_step(ours, weights, *tensors),
-        "Keras": tf_step(by_keras, weights, *tensors),
-        "Keras XLA": tf_step(by_keras, weights, *tensors, jit_compile=True),
-        "FusedBatchNormV3": tf_step(by_tensorflow, weights, *tensors),
+        "ours": layer_step(ours, *tensors, weights),
+        "Keras": layer_step(by_keras, *tensors, weights),
+        "Keras XLA": layer_step(by_keras, *tensors, weights, jit_compile=True),
+        "FusedBatchNormV3": layer_step(by_tensorflow, *tensors, weights),
     }
 
 
@@ -159,7 +139,7 @@ def main() -> None:
         dy = np.random.default_rng(0).standard_normal(case.x.shape, np.float32)
         runners = tf_runners(case, dy) | torch_runners(case, dy)
         check_agreement(runners, 5e-3)  # a few values fall on different sides of a ReLU's kink
-        runners["ReLU"] = tf_step(tf.nn.relu, [], tf.constant(case.x), tf.constant(dy))
+        runners["ReLU"] = layer_step(tf.nn.relu, tf.constant(case.x), tf.constant(dy))
         training.add(str(case), runners, rounds=5)
     inference = Table("Inference", "ReLU")
     for case in filter(lambda case: chosen(f"inference, {case}"), cases()):

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_normops
-from benchmarks.common.steps import peak_growth
+from benchmarks.common.steps import layer_step, peak_growth
 from benchmarks.common.table import Table, check_agreement, chosen
 from benchmarks.common.timing import THREADS, Runner
 
@@ -62,22 +62,6 @@ def layer_of(module: Any, case: Case) -> keras.Layer:
     return layer
 
 
-def tf_runner(
-    function: Callable[..., tf.Tensor], x: tf.Tensor, dy: tf.Tensor, jit_compile: bool = False
-) -> Runner:
-    """It computes the output and all gradients, and returns that of x."""
-    weights = [weight.value for weight in getattr(function, "weights", [])]
-
-    @tf.function(jit_compile=jit_compile, autograph=False)
-    def step(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = function(x)
-        return [*tape.gradient(y, [x, *weights], dy), y]
-
-    return lambda: step(x, dy)[0]
-
-
 def torch_runners(case: Case, x: np.ndarray, dy: np.ndarray) -> dict[str, Runner]:
     import torch  # after `table`, which sets how its threads wait
 
@@ -115,14 +99,14 @@ def time_case(table: Table, case: Case) -> None:
     x, dy = (tf.cast(array, case.dtype) for array in arrays)
     ours, theirs = layer_of(tf_normops.layers, case), layer_of(keras.layers, case)
     runners = {
-        "ours": tf_runner(ours, x, dy),
-        "Keras": tf_runner(theirs, x, dy),
-        "Keras XLA": tf_runner(theirs, x, dy, jit_compile=True),
-        "ours XLA": tf_runner(ours, x, dy, jit_compile=True),
+        "ours": layer_step(ours, x, dy),
+        "Keras": layer_step(theirs, x, dy),
+        "Keras XLA": layer_step(theirs, x, dy, jit_compile=True),
+        "ours XLA": layer_step(ours, x, dy, jit_compile=True),
         **torch_runners(case, *arrays),
     }
     check_agreement(runners, 1e-4 if case.dtype == "float32" else 2e-2)
-    runners["ReLU"] = tf_runner(tf.nn.relu, *(tf.random.normal([case.bytes // 4]) for _ in "xy"))
+    runners["ReLU"] = layer_step(tf.nn.relu, *(tf.random.normal([case.bytes // 4]) for _ in "xy"))
     table.add(f"{case}, {case.bytes / 2**20:.0f} MiB", runners, rounds=5)
 
 
@@ -132,7 +116,7 @@ def report_memory(case: Case, depth: int = 8) -> None:
     for module in (tf_normops.layers, keras.layers):
         stack = keras.Sequential([layer_of(module, case) for _ in range(depth)])
         stack.build(case.shape)
-        peaks.append(peak_growth(tf_runner(stack, x, x))[0] / case.bytes)
+        peaks.append(peak_growth(layer_step(stack, x, x))[0] / case.bytes)
     print(
         f"{depth} of {case}: ours peaks at {peaks[0]:.1f} inputs, and Keras's at {peaks[1]:.1f}",
         flush=True,
