@@ -283,6 +283,19 @@ def test_a_change_that_fails_at_any_step_happens_wholly_or_not_at_all(name, monk
     assert outcomes.count(0) > 10 and outcomes == sorted(outcomes)
 
 
+def test_a_file_of_pieces_that_are_removed_wholly_partly_or_not_at_all(monkeypatch):
+    monkeypatch.setattr("tf_normops._retrieval.key_batch.PIECE_COORDINATES", 10 * 32)
+    index, loaded, file = filled(rows=100), NearestNeighbors(3), {}
+    removed = [*range(10), 25, *range(50, 60)]
+    index.remove(removed)
+    index.save_own_variables(file)
+    loaded.load_own_variables(file)
+    kept = np.delete(np.arange(100), removed)
+    for held in (index, loaded):
+        for got, want in zip(held.contents(), (KEYS[kept], kept, ATTRIBUTES[kept]), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -23,9 +23,10 @@ def _key_entries() -> Iterator[str]:
 
 def write(file: Any, snapshot: Snapshot) -> None:
     contents = snapshot.contents()
-    rows = np.flatnonzero(snapshot.valid)
-    file["ids"] = contents.ids[rows]
-    file["attributes"] = np.asarray(buffers.take_rows(contents.attributes, rows))
+    file["ids"] = contents.ids[snapshot.valid]
+    file["attributes"] = np.asarray(
+        buffers.take_rows(contents.attributes, np.flatnonzero(snapshot.valid))
+    )
     file["ever_added"] = np.array(snapshot.history.ever_added, np.int64)
     file["next_id"] = np.array(snapshot.history.next_id, np.int64)
     if not snapshot.size:

@@ -37,11 +37,14 @@ class KeyBatch(NamedTuple):
 
     def pieces(self, chosen: np.ndarray | None = None) -> Iterator["KeyBatch"]:
         """The chosen rows, or else the valid ones, in batches that are made only when needed."""
-        if chosen is None and self.valid is not None:
-            chosen = np.flatnonzero(self.valid)
         count = len(self.ids) if chosen is None else len(chosen)
         for places in piece_slices(count, self.keys.shape[1]):
-            yield self.rows(places if chosen is None else chosen[places])
+            if chosen is not None:
+                yield self.rows(chosen[places])
+            elif self.valid is None or self.valid[places].all():
+                yield self.rows(places)
+            elif self.valid[places].any():
+                yield self.rows(places.start + np.flatnonzero(self.valid[places]))
 
 
 def key_count(batches: Iterable[KeyBatch]) -> int:
