@@ -23,6 +23,7 @@ def _key_entries() -> Iterator[str]:
 
 def write(file: Any, snapshot: Snapshot) -> None:
     contents = snapshot.contents()
+    # No list of all rows is kept, since it would add to the peak while the keys are written.
     file["ids"] = contents.ids[snapshot.valid]
     file["attributes"] = np.asarray(
         buffers.take_rows(contents.attributes, np.flatnonzero(snapshot.valid))
